@@ -1,0 +1,161 @@
+"""NVIDIA GPUs, through nvcc."""
+
+import re
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+
+from megatron_kernels import jit, settings
+from megatron_kernels.backends import host
+from megatron_kernels.backends.base import Backend, Target
+from megatron_kernels.errors import BuildError, SettingError
+
+# KiB of shared memory that a block can opt in to, by compute capability. Any GPU has 48.
+_SHARED_KIB = {
+    **{70: 96, 72: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99},
+    **{90: 227, 100: 227, 101: 227, 103: 227, 110: 227, 120: 99, 121: 99},
+}
+# The names that TORCH_CUDA_ARCH_LIST accepts.
+_FAMILIES = {
+    "pascal": (60, 61),
+    "volta": (70,),
+    "turing": (75,),
+    "ampere": (80, 86),
+    "ada": (89,),
+    "hopper": (90,),
+    "blackwell": (100, 103, 120, 121),
+}
+
+
+def nvidia_target(capability: int) -> Target:
+    return Target(
+        vendor="nvidia",
+        arch=f"sm_{capability}",
+        lanes=32,
+        shared_bytes=_SHARED_KIB.get(capability, 48) * 1024,
+        max_threads=1024,
+        max_grid_threads=(2**31 - 1) * 128,  # CUDA limits blocks, and ours have 128 threads or more
+    )
+
+
+class TorchCudaBackend(Backend):
+    """Devices and streams of `torch.cuda`, which ROCm builds of torch use too."""
+
+    device_type = "cuda"
+
+    def is_native(self) -> bool:
+        """Whether this torch's `cuda` devices are this vendor's."""
+        return not torch.version.hip
+
+    def devices(self) -> list[torch.device]:
+        count = torch.cuda.device_count() if self.is_native() else 0
+        return [torch.device("cuda", index) for index in range(count)]
+
+    def device_name(self, device: torch.device) -> str:
+        return torch.cuda.get_device_properties(device).name
+
+    # The public calls build Python objects and take several microseconds. These two are the ones
+    # that torch.compile's generated code relies on.
+    def stream(self, device: torch.device) -> int:
+        index = device.index
+        return torch._C._cuda_getCurrentRawStream(
+            torch.cuda.current_device() if index is None else index
+        )
+
+    def device_guard(self, device: torch.device) -> AbstractContextManager[Any] | None:
+        index = device.index
+        if index is None or index == torch._C._cuda_getDevice():
+            return None
+        return torch.cuda.device(index)
+
+
+class CudaBackend(TorchCudaBackend):
+    name = "cuda"
+    launch_header = "cuda/launch.cuh"
+    source_suffix = ".cu"
+    # With a runtime of its own, a library works beside a torch built for any other CUDA version.
+    link_flags = ("-shared", "-cudart=static", "-Xlinker=--exclude-libs=ALL")
+    arch_setting = "TORCH_CUDA_ARCH_LIST"
+    arch_example = "sm_90"
+    launch_remedies: ClassVar = {
+        "driver version is insufficient|unsupported toolchain|requires a newer driver": (
+            "The NVIDIA driver is missing, or older than the nvcc that built this kernel. Set "
+            "CUDA_HOME to a toolkit no newer than the CUDA version that nvidia-smi shows."
+        ),
+        "no kernel image|invalid device function|kernel image is invalid": (
+            "The kernel was not built for this GPU and driver. Run `megatron-kernels cache "
+            "--clear`, and build with the CUDA toolkit that matches torch.version.cuda."
+        ),
+        "illegal memory access|device-side assert|launch failure": (
+            "An earlier kernel may be at fault: run with CUDA_LAUNCH_BLOCKING=1 to find it."
+        ),
+    }
+
+    def device_arch(self, device: torch.device) -> str:
+        properties = torch.cuda.get_device_properties(device)
+        return f"sm_{properties.major}{properties.minor}"
+
+    def targets_named(self, arch: str) -> list[Target]:
+        # Each GPU gets machine code of its own, so +PTX and the a and f variants add nothing.
+        name = arch.removesuffix("+ptx")
+        if match := re.fullmatch(r"(?:sm_?|compute_)?([5-9]|[1-4]\d)\.?(\d)[af]?", name):
+            return [nvidia_target(int(match[1] + match[2]))]
+        if name in _FAMILIES:
+            return [nvidia_target(capability) for capability in _FAMILIES[name]]
+        raise SettingError(
+            f"{arch!r} is not an NVIDIA architecture; valid values are a compute capability "
+            f"(8.0, 9.0+PTX, sm_90), native, {', '.join(_FAMILIES)}"
+        )
+
+    def flags(self, target: Target) -> list[str]:
+        return [
+            "-O3",
+            f"-gencode=arch={target.arch.replace('sm', 'compute')},code={target.arch}",
+            "-Xcompiler=-fPIC,-fvisibility=hidden",
+        ]
+
+    def runtime_version(self) -> str:
+        # The driver that runs this torch runs any toolkit of the same major version.
+        return (torch.version.cuda or "").partition(".")[0]
+
+    def find_compiler(self, target: Target) -> jit.Compiler:
+        nvcc = _find_nvcc()
+        # nvcc takes one program, so `ccache g++ -g` comes down to g++.
+        programs = [host.which(word) for word in host.cxx() if not word.startswith("-")]
+        cxx = [program for program in programs if program][-1]
+        # NVIDIA's wheels have lib/ where nvcc looks for lib64/.
+        lib = nvcc.resolve().parents[1] / "lib"
+        return jit.Compiler(
+            command=(str(nvcc), "-ccbin", str(cxx)),
+            link_flags=(f"-L{lib}",) if (lib / "libcudart_static.a").exists() else (),
+            remedy=(
+                f"Set CUDA_HOME to a CUDA toolkit that supports {target.arch}, "
+                f"and CXX to a host compiler that the toolkit accepts (it is now {cxx})."
+            ),
+        )
+
+
+def _find_nvcc() -> Path:
+    for setting in ("CUDA_HOME", "CUDA_PATH"):
+        if home := settings.path(setting):
+            if nvcc := host.first_program([home / "bin/nvcc"]):
+                return nvcc
+            raise BuildError(
+                f"{setting} is {home}, which has no bin/nvcc. Set it to a CUDA toolkit, or unset it"
+            )
+    major = (torch.version.cuda or "*").partition(".")[0]
+    nvcc = host.first_program([host.which("nvcc"), Path("/usr/local/cuda/bin/nvcc")])
+    nvcc = nvcc or host.first_program(
+        [
+            *host.in_site_packages(f"nvidia/cu{major}/bin/nvcc"),
+            settings.toolchains_folder() / "cuda/bin/nvcc",
+        ]
+    )
+    if nvcc is None:
+        raise BuildError(
+            "nvcc was not found. Install the CUDA toolkit and set CUDA_HOME, or for CUDA 13 run "
+            "`pip install 'cuda-toolkit[nvcc,cccl,cudart]==13.0.*'`"
+        )
+    return nvcc

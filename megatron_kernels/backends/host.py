@@ -1,0 +1,50 @@
+"""Finds programs and libraries on this machine, without running anything."""
+
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from megatron_kernels import settings
+from megatron_kernels.errors import BuildError
+
+
+def which(program: str) -> Path | None:
+    found = shutil.which(os.path.expanduser(program))
+    return Path(os.path.abspath(found)) if found else None
+
+
+def first_program(candidates: Iterable[Path | None]) -> Path | None:
+    return next((path for path in candidates if path and shutil.which(path)), None)
+
+
+def in_site_packages(pattern: str) -> list[Path]:
+    """Files of installed wheels, found without importing them."""
+    return [path for entry in sys.path if entry for path in sorted(Path(entry).glob(pattern))]
+
+
+def cxx() -> list[str]:
+    """The host's C++ compiler: CXX, which may have arguments as in `ccache g++`, else g++."""
+    value = settings.text("CXX")
+    try:
+        # A path with spaces in it is usually typed without quotes.
+        words = [value] if which(value) else shlex.split(value) or ["g++"]
+    except ValueError:
+        words = [value]
+    program = which(words[0])
+    if program is None:
+        problem = f"CXX is {value!r}, which is not a program" if value else "g++ is not on PATH"
+        raise BuildError(f"{problem}. Install g++, or set CXX to a C++17 compiler")
+    return [str(program), *words[1:]]
+
+
+def loaded_library(prefix: str) -> Path | None:
+    """The file of the library mapped into this process whose name starts with `prefix`."""
+    with open("/proc/self/maps", "rb") as maps:
+        for line in maps:
+            path = os.fsdecode(line.rstrip(b"\n").split(maxsplit=5)[-1])
+            if os.path.basename(path).startswith(prefix):
+                return Path(path)
+    return None

@@ -1,0 +1,1 @@
+"""The `megatron-kernels` command: one module a subcommand."""

@@ -1,0 +1,156 @@
+"""Finds libraries in the cache, and shares out the work of building the missing ones."""
+
+import contextlib
+import ctypes
+import os
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from megatron_kernels import settings
+from megatron_kernels.errors import BuildError
+from megatron_kernels.jit import ninja
+from megatron_kernels.jit.cache import Entry, cache_root
+from megatron_kernels.jit.compiler import Compiler
+from megatron_kernels.jit.recipe import Recipe, Source
+
+Progress = Callable[[int, int], None]
+
+_MAX_LOCKS = 256  # each is an open file, and 1024 is a common limit
+
+
+def build(
+    recipe: Recipe, sources: Sequence[Source], progress: Progress | None = None
+) -> list[Path]:
+    """A whole library for each source, compiled if need be. `progress` gets (done, total)."""
+    found = _provide(recipe, sources, progress)
+    return [found[source][0] for source in sources]
+
+
+def load(recipe: Recipe, source: Source) -> ctypes.CDLL:
+    for path in _provide(recipe, [source])[source]:
+        try:
+            return ctypes.CDLL(str(path))
+        except OSError as error:
+            failure = error
+    raise BuildError(
+        f"cannot load {source.label} for {recipe.target}: {failure}\n"
+        "Build it on this system, with a compiler that matches the libraries that PyTorch has "
+        f"loaded, and keep the cache ({settings.CACHE}) on a file system that allows execution."
+    )
+
+
+def _provide(
+    recipe: Recipe, sources: Sequence[Source], progress: Progress | None = None
+) -> dict[Source, list[Path]]:
+    """The usable libraries of each source: at least one, or BuildError.
+
+    The compiler at hand has the say, so that changing it takes effect. Where nothing can be
+    built, as on a compute node with no compiler, any compiler's library will do.
+    """
+    root = cache_root()
+    entries = {s: Entry(root, recipe.target, s.label, recipe.key(s)) for s in sources}
+    found: dict[Source, list[Path]] = {}
+    try:
+        compiler = recipe.find_compiler()
+        for source, entry in entries.items():
+            if entry.is_whole(path := entry.library(compiler.identity)):
+                found[source] = [path]
+        missing = {source: entry for source, entry in entries.items() if source not in found}
+        if missing:
+            _check_can_build(recipe, compiler, list(missing.values()))
+    except BuildError as obstacle:
+        for source, entry in entries.items():
+            if source not in found:
+                found[source] = _built_elsewhere(entry, obstacle)
+        return found
+
+    def finished(source: Source) -> None:
+        found[source] = [entries[source].library(compiler.identity)]
+        if progress:
+            progress(len(found), len(entries))
+
+    _build_missing(recipe, compiler, missing, finished)
+    return found
+
+
+def _check_can_build(recipe: Recipe, compiler: Compiler, entries: Sequence[Entry]) -> None:
+    if settings.flag(settings.NO_JIT):
+        raise BuildError(
+            f"{settings.NO_JIT} forbids compiling. Unset it, and build ahead of time with "
+            "`megatron-kernels build` or on first use"
+        )
+    ninja.find_ninja()
+    cache_root(create=True)
+    for entry in entries:
+        entry.create()
+    if recipe.check_compiler:
+        recipe.check_compiler(compiler)
+
+
+def _built_elsewhere(entry: Entry, obstacle: BuildError) -> list[Path]:
+    present = entry.libraries()
+    if whole := [path for path in present if entry.is_whole(path)]:
+        return whole
+    state = "is damaged in" if present else "is not in"
+    raise BuildError(
+        f"{entry.label} for {entry.target} {state} the cache at {entry.root}, "
+        f"and cannot be built:\n{obstacle}"
+    ) from None
+
+
+def _build_missing(
+    recipe: Recipe,
+    compiler: Compiler,
+    missing: dict[Source, Entry],
+    finished: Callable[[Source], None],
+) -> None:
+    """Compiles, in batches, what nobody else is compiling, and waits a while for the rest."""
+    timeout = settings.timeout()
+    batch_size = min(8 * settings.max_jobs(), _MAX_LOCKS)
+    last_progress = time.monotonic()
+    pause = 0.05
+    said: set[str] = set()
+
+    def say_once(verb: str, sources: Sequence[Source], rest: str) -> None:
+        if verb not in said:
+            said.add(verb)
+            more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
+            what = f"{sources[0].label}{more} for {recipe.target}"
+            # One write, so that the lines of many ranks do not interleave.
+            sys.stderr.write(f"megatron_kernels: {verb} {what}{rest}\n")
+
+    def done(source: Source, code: bytes | None = None) -> None:
+        nonlocal last_progress
+        entry = missing.pop(source)
+        if code is not None:
+            entry.publish(compiler.identity, code)
+        last_progress = time.monotonic()
+        finished(source)
+
+    impatient = False
+    while missing:
+        if not impatient and time.monotonic() - last_progress > timeout:
+            impatient = True
+            say_once("gave up waiting for", list(missing), f" after {timeout} s")
+        with contextlib.ExitStack() as locks:
+            batch: list[Source] = []
+            for source, entry in list(missing.items()):
+                with contextlib.ExitStack() as lock:
+                    ours = entry.claim(lock) or impatient
+                    # Look after locking: the last holder may have published a moment ago.
+                    if entry.is_whole(entry.library(compiler.identity)):
+                        done(source)
+                    elif ours:
+                        batch.append(source)
+                        locks.push(lock.pop_all())
+                if len(batch) == batch_size:
+                    break
+            if batch:
+                say_once("compiling", batch, f" with {os.path.basename(compiler.command[0])}")
+                ninja.compile_all(recipe, compiler, batch, done)
+            elif missing:
+                say_once("waiting for another process to compile", list(missing), "")
+                time.sleep(pause)
+                pause = min(1.5 * pause, 2.0)  # thousands of ranks may be polling one file server

@@ -1,0 +1,154 @@
+"""Compiles a batch of sources with ninja, in a private temporary folder.
+
+The folder gets a copy of the very bytes that were hashed, so an edit during a build cannot put
+new code under an old key. Commands then name only relative paths, which matters because nvcc
+passes its arguments through a shell of its own.
+"""
+
+import contextlib
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from megatron_kernels import settings
+from megatron_kernels.errors import BuildError
+from megatron_kernels.jit.compiler import Compiler
+from megatron_kernels.jit.recipe import Recipe, Source
+
+_HEADERS = Path("csrc")
+_SHOWN_LINES = 12
+_NO_ROOM = "Make room in the temporary folder, or set TMPDIR to another one."
+
+
+def find_ninja() -> str:
+    """The ninja installed with this package, whether or not its environment is activated."""
+    try:
+        from ninja import BIN_DIR
+    except ImportError:
+        BIN_DIR = ""
+    found = shutil.which("ninja", path=BIN_DIR) or shutil.which("ninja")
+    if not found:
+        raise BuildError("ninja was not found. Install it with `pip install ninja`")
+    return os.path.abspath(found)
+
+
+def compile_all(
+    recipe: Recipe,
+    compiler: Compiler,
+    sources: Sequence[Source],
+    finished: Callable[[Source, bytes], None],
+) -> None:
+    """Hands each library to `finished` as soon as it is linked, so that a failure loses no work."""
+    try:
+        with tempfile.TemporaryDirectory(
+            prefix="megatron_kernels-", ignore_cleanup_errors=True
+        ) as name:
+            folder = Path(name)
+            _write_sources(folder, recipe, sources)
+            (folder / "build.ninja").write_bytes(_build_file(recipe, compiler, len(sources)))
+            _run(folder, recipe, compiler, sources, finished)
+    except OSError as error:
+        raise BuildError(f"cannot compile in a temporary folder: {error}. {_NO_ROOM}") from None
+
+
+def _write_sources(folder: Path, recipe: Recipe, sources: Sequence[Source]) -> None:
+    headers: dict[str, bytes] = {}
+    for index, source in enumerate(sources):
+        (folder / f"{index}{recipe.suffix}").write_bytes(source.text.encode())
+        headers |= recipe.headers.used_by(source.text)
+    for name, contents in headers.items():
+        path = folder / _HEADERS / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(contents)
+
+
+def _build_file(recipe: Recipe, compiler: Compiler, count: int) -> bytes:
+    command = _quote([*compiler.command, *recipe.flags, *recipe.headers.include_flags(_HEADERS)])
+    link = _quote([*recipe.link_flags, *compiler.link_flags])
+    lines = [
+        "rule library",
+        # An N.so or an N.failed appears only when the compiler has exited.
+        f"  command = {command} $in -o $out.tmp {link} > $out.log 2>&1 && mv $out.tmp $out"
+        " || { echo exit status $$? >> $out.log; mv $out.log $out.failed; exit 1; }",
+        *(f"build {index}.so: library {index}{recipe.suffix}" for index in range(count)),
+    ]
+    return os.fsencode("\n".join(lines) + "\n")
+
+
+def _quote(words: Sequence[str]) -> str:
+    """Quotes for the shell, then for ninja."""
+    quoted = shlex.join(words)
+    if "\n" in quoted or "\r" in quoted:
+        raise BuildError(f"ninja cannot run {quoted!r}. Use a path with no line break in it")
+    return quoted.replace("$", "$$")
+
+
+def _run(
+    folder: Path,
+    recipe: Recipe,
+    compiler: Compiler,
+    sources: Sequence[Source],
+    finished: Callable[[Source, bytes], None],
+) -> None:
+    timeout = settings.timeout()
+    pending = {folder / f"{index}.so": source for index, source in enumerate(sources)}
+    process = subprocess.Popen(
+        [find_ninja(), "-j", str(settings.max_jobs())],
+        cwd=folder,
+        env={**os.environ, **compiler.environment, "TMPDIR": str(folder)},
+        stdin=subprocess.DEVNULL,
+        # If we are killed, ninja's next write to this pipe ends it too.
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    )
+    try:
+        output = None
+        last_progress = time.monotonic()
+        while output is None:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                output = process.communicate(timeout=0.1)[0]
+            for path in [path for path in pending if path.exists()]:
+                finished(pending.pop(path), path.read_bytes())
+                last_progress = time.monotonic()
+            if output is None and time.monotonic() - last_progress > timeout:
+                raise compiler.error(
+                    f"finished nothing for {recipe.target} in {timeout} s and was stopped.",
+                    f"If this machine is just slow, raise {settings.TIMEOUT} or lower MAX_JOBS.",
+                )
+    finally:
+        _stop(process)
+    if pending:
+        failed = [path for path in pending if path.with_suffix(".so.failed").exists()]
+        log = failed[0].with_suffix(".so.failed").read_bytes() if failed else output
+        label = pending[(failed or list(pending))[0]].label
+        text = log.decode(errors="replace")
+        raise compiler.error(
+            f"could not compile {label} for {recipe.target}:\n{_excerpt(text)}",
+            _NO_ROOM if re.search("No space left|quota exceeded", text) else "",
+        )
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    # Asked politely, ninja stops its compilers too.
+    for end in (process.terminate, process.kill):
+        if process.poll() is None:
+            end()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.communicate(timeout=5)
+
+
+def _excerpt(log: str) -> str:
+    """A screenful from the first error on: the rest of a C++ failure mostly follows from it."""
+    lines = log.strip().splitlines()
+    errors = (i for i, line in enumerate(lines) if re.search(r"\b(error|fatal)\b", line, re.I))
+    start = max(0, min(next(errors, len(lines)) - 2, len(lines) - _SHOWN_LINES))
+    shown = [line[:400] for line in lines[start : start + _SHOWN_LINES]]
+    if hidden := len(lines) - len(shown):
+        shown.append(f"({hidden} more lines)")
+    return "\n".join(f"    {line}" for line in shown)

@@ -1,0 +1,96 @@
+"""Environment variables, read as people type them and never written.
+
+Nothing is remembered here, and an empty value counts as unset.
+"""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from megatron_kernels.errors import SettingError
+
+BACKEND = "MEGATRON_KERNELS_BACKEND"
+CACHE = "MEGATRON_KERNELS_CACHE"
+NO_JIT = "MEGATRON_KERNELS_NO_JIT"
+SANITIZE = "MEGATRON_KERNELS_SANITIZE"
+SUB_GROUP = "MEGATRON_KERNELS_SUB_GROUP"
+TIMEOUT = "MEGATRON_KERNELS_TIMEOUT"
+TOOLCHAINS = "MEGATRON_KERNELS_TOOLCHAINS"
+
+_YES = ("1", "true", "yes", "on")
+_NO = ("0", "false", "no", "off")
+
+
+def text(name: str) -> str:
+    return os.environ.get(name, "").strip()
+
+
+def choose(what: str, value: str, valid: Sequence[str]) -> str:
+    """The member of `valid` that `value` spells, whatever its case, spaces and `_` for `-`."""
+    spelled = value.strip().lower().replace("_", "-")
+    if spelled not in valid:
+        raise SettingError(f"{what} is {value!r}; valid values are {', '.join(valid)}")
+    return spelled
+
+
+def flag(name: str) -> bool:
+    return choose(name, text(name) or "0", _YES + _NO) in _YES
+
+
+def count(name: str, default: int) -> int:
+    value = text(name)
+    if not value:
+        return default
+    if not value.isdecimal() or int(value) < 1:
+        raise SettingError(f"{name} is {value!r}; it must be a whole number, 1 or more")
+    return int(value)
+
+
+def path(name: str) -> Path | None:
+    value = text(name)
+    return _absolute(value, name) if value else None
+
+
+def words(value: str) -> list[str]:
+    """The items of a list separated by `;`, `,` or spaces, perhaps still in its quotes."""
+    return re.findall(r"""[^\s;,"']+""", value)
+
+
+def cache_folder() -> Path:
+    return path(CACHE) or _xdg("XDG_CACHE_HOME", "~/.cache", CACHE) / "megatron_kernels"
+
+
+def toolchains_folder() -> Path:
+    """Where tools/install_toolchains.sh puts compilers."""
+    return path(TOOLCHAINS) or (
+        _xdg("XDG_DATA_HOME", "~/.local/share", TOOLCHAINS) / "megatron_kernels" / "toolchains"
+    )
+
+
+def max_jobs() -> int:
+    # Under Slurm a rank may use only a few of the node's cores.
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return count("MAX_JOBS", cores or 1)
+
+
+def sub_group() -> int:
+    return int(choose(SUB_GROUP, text(SUB_GROUP) or "16", ("16", "32")))
+
+
+def timeout() -> int:
+    """Seconds that a build, or a wait for another process's build, may go without progress."""
+    return count(TIMEOUT, 300)
+
+
+def _xdg(name: str, default: str, setting: str) -> Path:
+    value = text(name)
+    # The XDG specification says to ignore a relative path.
+    return _absolute(value if value.startswith(("/", "~")) else default, setting)
+
+
+def _absolute(value: str, setting: str) -> Path:
+    expanded = os.path.expanduser(value)
+    if expanded.startswith("~"):
+        raise SettingError(f"{value} is in an unknown home folder; set {setting} to a full path")
+    return Path(os.path.abspath(expanded))
