@@ -1,0 +1,136 @@
+// y = f(x + bias), or with a gate y = f(a) * b, where a and b are the halves of x + bias.
+// Backward recomputes f, and sums dbias in the pass that writes dx.
+//
+// With N the bytes of y, forward moves 2 N and backward 3 N; with a gate, 3 N and 5 N.
+#pragma once
+
+#include "common/column_sums.h"
+
+namespace mk {
+
+struct ValueAndSlope {
+  float value, slope;
+};
+
+// x * sigmoid(u), and its slope given du/dx.
+MK_DEVICE ValueAndSlope times_sigmoid(float x, float u, float du) {
+  const float sigmoid = fast_reciprocal(1 + fast_exp2(u * -log2_e));
+  const float value = x * sigmoid;
+  return {value, sigmoid + value * (1 - sigmoid) * du};
+}
+
+struct Silu {
+  MK_DEVICE static ValueAndSlope at(float x) { return times_sigmoid(x, x, 1); }
+};
+
+// (1 + tanh(v)) / 2 is sigmoid(2 v), which is cheaper and does not cancel for negative x.
+struct GeluTanh {
+  MK_DEVICE static ValueAndSlope at(float x) {
+    constexpr float linear = 1.5957691216057308f;  // 2 sqrt(2 / pi)
+    constexpr float cubic = linear * 0.044715f;
+    return times_sigmoid(x, x * (linear + cubic * (x * x)), linear + 3 * cubic * (x * x));
+  }
+};
+
+// The normal tail by Abramowitz and Stegun's 26.2.17, to 7.5e-8. It shares its exponential with
+// the slope and has no branch; the library's erf alone would make the kernel compute-bound.
+struct GeluErf {
+  MK_DEVICE static ValueAndSlope at(float x) {
+    const float density = 0.3989422804014327f * fast_exp2(x * x * (-0.5f * log2_e));
+    const float t = fast_reciprocal(1 + 0.2316419f * __builtin_fabsf(x));
+    const float tail = density * t *
+        (0.319381530f + t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f))));
+    const float below = x < 0 ? tail : 1 - tail;
+    return {x * below, below + x * density};
+  }
+};
+
+// Reads `Parts` stretches of a row, side by side, and adds their bias.
+template <class T, class P, class S, int Parts>
+struct BiasedRow {
+  typename Row<S>::template Held<Pack<T, S::width>> parts[Parts];
+
+  MK_DEVICE BiasedRow(const Row<S>& row, const T* x) {
+    MK_UNROLL
+    for (int part = 0; part < Parts; ++part) parts[part] = row.read(x + part * row.cols);
+  }
+
+  MK_DEVICE auto at(int part, const Row<S>& row, typename Row<S>::Slot slot, const P* bias) const {
+    return parts[part](slot).floats() + row.load_or(bias ? bias + part * row.cols : bias, slot, 0);
+  }
+};
+
+template <class F, bool Gated, class T, class P, class S>
+struct ActivationForward : RowKernel<S> {
+  struct Params {
+    Grid grid;  // of y
+    Matrix<T> x;
+    const P* bias;
+    T* y;
+  };
+
+  MK_DEVICE static void run(const Params& p, typename Group<S>::Shared& shared, int64_t block) {
+    const Row<S> row = Group<S>(p.grid, shared, block).own_row();
+    const BiasedRow<T, P, S, Gated ? 2 : 1> x(row, p.x[row.index]);
+    row.each([&](auto slot) MK_INLINE {
+      auto y = x.at(0, row, slot, p.bias).map([](float a) MK_INLINE { return F::at(a).value; });
+      if constexpr (Gated) y = y * x.at(1, row, slot, p.bias);
+      row.store(p.y + row.offset(), slot, y);
+    });
+  }
+};
+
+template <class F, bool Gated, class T, class P, class S>
+struct ActivationBackward : SummingKernel<S, P, Gated ? 2 : 1> {
+  static constexpr int parts = Gated ? 2 : 1;
+  using Base = SummingKernel<S, P, parts>;
+
+  struct Params {
+    Grid grid;  // of y
+    typename Base::Targets sums;
+    Matrix<T> dy;
+    Matrix<T> x;
+    const P* bias;
+    T* dx;
+  };
+
+  struct Fetched {
+    typename Row<S>::template Held<Pack<T, S::width>> dy;
+    BiasedRow<T, P, S, parts> x;
+  };
+
+  MK_DEVICE static void run(const Params& p, typename Base::Shared& shared, int64_t block) {
+    using Values = typename Row<S>::Values;
+    const Group<S> group(p.grid, shared.group, block);
+    typename Base::Sums sums(p.grid, group, shared.sums, p.sums.partials);
+
+    const auto fetch = [&](const Row<S>& row) MK_INLINE {
+      return Fetched{row.read(p.dy[row.index]), {row, p.x[row.index]}};
+    };
+    group.each_row(fetch, [&](const Row<S>& row, const Fetched& in) MK_INLINE {
+      row.each([&](auto slot) MK_INLINE {
+        const auto emit = [&](int part, const Values& dx) MK_INLINE {
+          row.store(p.dx + parts * row.offset() + part * row.cols, slot, dx);
+          sums.add(part, slot, dx);
+        };
+        const Values a = in.x.at(0, row, slot, p.bias), dy = in.dy(slot).floats();
+        Values value, slope;
+        MK_UNROLL
+        for (int j = 0; j < S::width; ++j) {
+          const ValueAndSlope f = F::at(a[j]);
+          value[j] = f.value;
+          slope[j] = f.slope;
+        }
+        if constexpr (Gated) {
+          emit(0, dy * slope * in.x.at(1, row, slot, p.bias));
+          emit(1, dy * value);
+        } else {
+          emit(0, dy * slope);
+        }
+      });
+    });
+    sums.publish();
+  }
+};
+
+}  // namespace mk

@@ -1,0 +1,187 @@
+// y = unit * weight + bias, with unit = (x - mean) * rstd. RMSNorm has no mean and no bias.
+// dx = rstd * (g - mean(g) - unit * mean(g * unit)), with g = dy * weight.
+// dweight = sum of dy * unit and dbias = sum of dy, over the rows.
+//
+// With N the bytes of x, forward moves 2 N and backward 3 N. Forward takes its row from a Source
+// and backward hands dx to a Sink, so other ops fuse in at either end (see dropout_add.h).
+#pragma once
+
+#include "common/column_sums.h"
+
+namespace mk {
+
+template <class X>
+struct PlainSource {
+  Matrix<X> x;
+
+  template <class S>
+  MK_DEVICE auto values(const Row<S>& row) const {
+    const auto packs = row.read(x[row.index]);
+    return [packs](auto slot) MK_INLINE { return packs(slot).floats(); };
+  }
+};
+
+template <class X>
+struct PlainSink {
+  static constexpr int sums = 0;
+  X* dx;
+
+  // Starts whatever loads it needs, and returns the function that takes each vector of dx.
+  template <class S>
+  MK_DEVICE auto open(const Row<S>& row) const {
+    return [this, row](auto slot, const auto& values, auto&)
+               MK_INLINE { row.store(dx + row.offset(), slot, values); };
+  }
+};
+
+template <class P>
+struct Affine {
+  const P* weight;      // null: no weight
+  const P* bias;        // null: no bias
+  float weight_offset;  // 1 if the weight is zero-centred or absent, else 0
+  float inverse_cols;
+};
+
+template <class Source, class P, class Y, class S, bool Rms>
+struct NormForward : RowKernel<S> {
+  struct Params {
+    Grid grid;
+    Source source;
+    Affine<P> affine;
+    Y* y;
+    float* mean;
+    float* rstd;
+    float eps;
+  };
+
+  MK_DEVICE static void run(const Params& p, typename Group<S>::Shared& shared, int64_t block) {
+    Group<S> group(p.grid, shared, block);
+    const Row<S> row = group.own_row();
+    const auto x = p.source.values(row);
+
+    // `guess` is the mean to within rounding, and `error` the rest. Without that correction a
+    // constant row of large values would be normalised to its rounding noise.
+    float guess = 0, error = 0, variance;
+    if constexpr (Rms) {
+      const auto squares = [&](auto slot) MK_INLINE { return x(slot) * x(slot); };
+      variance = group.reduce(Sum{}, row, squares) * p.affine.inverse_cols;
+    } else {
+      guess = group.reduce(Sum{}, row, x) * p.affine.inverse_cols;
+      Floats<2> moments{0, 0};
+      row.each([&](auto slot) MK_INLINE {
+        auto centred = x(slot) - guess;
+        if constexpr (S::ragged) centred = row.clip(centred, slot, 0);
+        moments = {centred.fold(Sum{}, moments[0]), (centred * centred).fold(Sum{}, moments[1])};
+      });
+      moments = group.reduce(Sum{}, moments) * p.affine.inverse_cols;
+      error = moments[0];
+      variance = moments[1] - error * error;
+      if (variance < 0) variance = 0;
+    }
+    const float rstd = fast_rsqrt(variance + p.eps);
+
+    if (row.exists() && group.member() == 0) {
+      if constexpr (!Rms) p.mean[row.index] = guess + error;
+      p.rstd[row.index] = rstd;
+    }
+    row.each([&](auto slot) MK_INLINE {
+      const auto weight = row.load_or(p.affine.weight, slot, 0) + p.affine.weight_offset;
+      auto y = (x(slot) - guess - error) * rstd * weight;
+      if constexpr (!Rms) y = y + row.load_or(p.affine.bias, slot, 0);
+      row.store(p.y + row.offset(), slot, y);
+    });
+  }
+};
+
+// `Saved` is the type of x or, with FromOutput, of y, from which unit is then recovered.
+template <class Sink, class Saved, class P, class Y, class S, bool Rms, bool FromOutput>
+struct NormBackward : SummingKernel<S, P, Sink::sums + (Rms ? 1 : 2)> {
+  using Base = SummingKernel<S, P, Sink::sums + (Rms ? 1 : 2)>;
+  static constexpr int dweight = Sink::sums, dbias = Sink::sums + 1;
+  // Below this magnitude, y holds too little of unit to be worth dividing by the weight.
+  static constexpr float least_weight = 1e-6f;
+
+  struct Params {
+    Grid grid;
+    typename Base::Targets sums;
+    Sink sink;
+    Affine<P> affine;
+    Matrix<Y> dy;
+    Matrix<Saved> saved;
+    const float* mean;
+    const float* rstd;
+  };
+
+  template <class Dy, class Input>
+  struct Fetched {
+    Dy dy;
+    Input saved;
+    float mean, rstd;
+  };
+
+  MK_DEVICE static void run(const Params& p, typename Base::Shared& shared, int64_t block) {
+    using Values = typename Row<S>::Values;
+    Group<S> group(p.grid, shared.group, block);
+    typename Base::Sums sums(p.grid, group, shared.sums, p.sums.partials);
+    const Row<S> columns = group.row(group.stripe(), true);
+    const auto weights = parameter(columns, p.affine.weight);
+    const auto biases = parameter(columns, FromOutput && !Rms ? p.affine.bias : nullptr);
+
+    const auto fetch = [&](const Row<S>& row) MK_INLINE {
+      const auto dy = row.read(p.dy[row.index]);
+      const auto saved = row.read(p.saved[row.index]);
+      return Fetched<std::decay_t<decltype(dy)>, std::decay_t<decltype(saved)>>{
+          dy, saved, !Rms && !FromOutput && row.exists() ? p.mean[row.index] : 0,
+          row.exists() ? p.rstd[row.index] : 0};
+    };
+
+    group.each_row(fetch, [&](const Row<S>& row, const auto& in) MK_INLINE {
+      const auto emit = p.sink.open(row);
+      // Each pass unpacks afresh: keeping the floats would double the registers.
+      const auto terms = [&](auto slot, Values& dy, Values& g, Values& unit) MK_INLINE {
+        const Values weight = weights(slot).floats() + p.affine.weight_offset;
+        const Values saved = in.saved(slot).floats();
+        dy = in.dy(slot).floats();
+        g = dy * weight;
+        if constexpr (FromOutput) {
+          unit = (saved - biases(slot).floats()) * weight.map([](float w) MK_INLINE {
+            return __builtin_fabsf(w) < least_weight ? 0.0f : fast_reciprocal(w);
+          });
+        } else {
+          unit = (saved - in.mean) * in.rstd;
+        }
+      };
+
+      auto means = Floats<Rms ? 1 : 2>::all(0);  // of g * unit, and of g
+      row.each([&](auto slot) MK_INLINE {
+        Values dy, g, unit;
+        terms(slot, dy, g, unit);
+        means[0] = (g * unit).fold(Sum{}, means[0]);
+        sums.add(dweight, slot, dy * unit);
+        if constexpr (!Rms) {
+          means[1] = g.fold(Sum{}, means[1]);
+          sums.add(dbias, slot, dy);
+        }
+      });
+      means = group.reduce(Sum{}, means) * p.affine.inverse_cols;
+
+      row.each([&](auto slot) MK_INLINE {
+        Values dy, g, unit;
+        terms(slot, dy, g, unit);
+        if constexpr (!Rms) g = g - means[1];
+        emit(slot, (g - unit * means[0]) * in.rstd, sums);
+      });
+    });
+    sums.publish();
+  }
+
+ private:
+  // A thread keeps its columns, so it loads their parameters once. An absent one reads as zero.
+  MK_DEVICE static auto parameter(const Row<S>& columns, const P* data) {
+    return columns.hold([columns, data](auto slot) MK_INLINE {
+      return data ? columns.load(data, slot) : Pack<P, S::width>{};
+    });
+  }
+};
+
+}  // namespace mk

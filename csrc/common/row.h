@@ -1,0 +1,150 @@
+// One thread's share of one row. Kernels are passes over a Row, and so serve every tier unchanged.
+//
+// Vector i of thread t is number i * threads + t of the row, so a warp's accesses are contiguous.
+// A ragged row is shifted left to the vector boundary of the (contiguous) output before it: at an
+// odd width only the first and the last vector of a row are then accessed element by element.
+#pragma once
+
+#include "common/schedule.h"
+#include "common/vector.h"
+
+namespace mk {
+
+template <class S>
+class Row {
+ public:
+  using Index = typename S::Index;
+  using Values = Floats<S::width>;
+  template <class T>
+  using Packed = Pack<T, S::width>;
+
+  // One of this thread's vectors. `col` is its first column: negative before a ragged row's start.
+  struct Slot {
+    int i;
+    Index col;
+  };
+
+  // A value for each slot, in registers.
+  template <class T>
+  struct Held {
+    T at[S::vectors];
+    MK_DEVICE const T& operator()(Slot slot) const { return at[slot.i]; }
+  };
+
+  int64_t index;
+  Index cols;   // 0 past the last row: such a group touches nothing but still joins reductions
+  Index first;  // this thread's first column
+
+  MK_DEVICE bool exists() const { return cols > 0; }
+
+  // Calls visit(slot) for each of this thread's vectors that overlaps the row.
+  template <class F>
+  MK_DEVICE void each(F visit) const {
+    if constexpr (S::tier == streamed) {
+      for (Index col = first; col < cols; col += stride) visit(Slot{0, col});
+    } else {
+      MK_UNROLL
+      for (int i = 0; i < S::vectors; ++i) {
+        if (slot(i).col < cols) visit(slot(i));
+      }
+    }
+  }
+
+  // Walks a streamed row in pieces that fit in registers, for kernels that need only one pass.
+  template <class F>
+  MK_DEVICE void each_tile(F visit) const {
+    for (Index col = first; col < cols; col += S::tile_cols) {
+      visit(Row<typename S::Tile>{index, cols, col});
+    }
+  }
+
+  // A function of the slot: computed now and kept if the row fits in registers, else at each use.
+  template <class F>
+  MK_DEVICE auto hold(F compute) const {
+    if constexpr (S::tier == streamed) {
+      return compute;
+    } else {
+      Held<decltype(compute(Slot{}))> held;
+      MK_UNROLL
+      for (int i = 0; i < S::vectors; ++i) held.at[i] = compute(slot(i));
+      return held;
+    }
+  }
+
+  // Holds the row that starts at `data`. All its loads are in flight before the first is used.
+  template <class T>
+  MK_DEVICE auto read(const T* data) const {
+    return hold([*this, data](Slot slot) MK_INLINE { return load(data, slot); });
+  }
+
+  // Columns outside the row read as zero. `step` is the distance between columns.
+  template <class T>
+  MK_DEVICE Packed<T> load(const T* data, Slot slot, int64_t step = 1) const {
+    Packed<T> pack{};
+    if (whole(data, slot) && (!S::ragged || step == 1)) {
+      pack = *reinterpret_cast<const Packed<T>*>(data + slot.col);
+    } else if (S::ragged && slot.col < cols) {
+      const auto* elements = reinterpret_cast<const typename Packed<T>::Bits*>(data);
+      MK_UNROLL
+      for (int j = 0; j < S::width; ++j) {
+        if (inside(slot.col + j)) pack.insert(j, elements[(slot.col + j) * step]);
+      }
+    }
+    return pack;
+  }
+
+  // For a parameter that may be absent.
+  template <class T>
+  MK_DEVICE Values load_or(const T* data, Slot slot, float absent) const {
+    return data ? load(data, slot).floats() : Values::all(absent);
+  }
+
+  template <class T>
+  MK_DEVICE void store(T* data, Slot slot, const Packed<T>& pack) const {
+    if (whole(data, slot)) {
+      *reinterpret_cast<Packed<T>*>(data + slot.col) = pack;
+    } else if (S::ragged) {
+      auto* elements = reinterpret_cast<typename Packed<T>::Bits*>(data);
+      MK_UNROLL
+      for (int j = 0; j < S::width; ++j) {
+        if (inside(slot.col + j)) elements[slot.col + j] = pack.bits(j);
+      }
+    }
+  }
+
+  template <class T>
+  MK_DEVICE void store(T* data, Slot slot, const Values& values) const {
+    store(data, slot, Packed<T>::round(values));
+  }
+
+  // Replaces the elements that lie outside the row.
+  MK_DEVICE Values clip(const Values& values, Slot slot, float fill) const {
+    if (interior(slot)) return values;
+    return Values::from([&](int j) MK_INLINE { return inside(slot.col + j) ? values[j] : fill; });
+  }
+
+  // The same row, ending early. Unless it is ragged, its last vector is still accessed whole.
+  MK_DEVICE Row up_to(Index end) const { return {index, end, first}; }
+
+  // Where this row starts in a contiguous tensor.
+  MK_DEVICE int64_t offset() const { return index * cols; }
+
+ private:
+  static constexpr int stride = S::threads * S::width;
+
+  MK_DEVICE Slot slot(int i) const { return {i, first + i * stride}; }
+  MK_DEVICE bool inside(Index col) const { return (!S::ragged || col >= 0) && col < cols; }
+  MK_DEVICE bool interior(Slot slot) const {
+    return (!S::ragged || slot.col >= 0) && slot.col + S::width <= cols;
+  }
+
+  template <class T>
+  MK_DEVICE bool whole(const T* data, Slot slot) const {
+    if constexpr (!S::ragged) return slot.col < cols;
+    // Slots are whole vectors apart, so one test of the first serves them all.
+    const uintptr_t address = reinterpret_cast<uintptr_t>(data) + first * sizeof(T);
+    return interior(slot) && address % alignof(Packed<T>) == 0;
+  }
+};
+
+}  // namespace mk

@@ -1,0 +1,192 @@
+// y = dropout(softmax(scale * x)) over the keys that the mask and the causal rule leave visible.
+// dx = scale * p * (dp - sum(dp * p)), with p the probabilities and dp their gradient.
+//
+// With N the bytes of x, forward moves 2 N and backward 3 N; causal rows are read only up to the
+// diagonal, for 1.5 N and 2 N. Dropout adds nothing: backward recomputes p from x, not from y.
+#pragma once
+
+#include "common/dropout.h"
+#include "common/group.h"
+
+namespace mk {
+
+template <class T>
+struct SoftmaxParams {
+  enum Operand { in_offset, mask_offset, dy_offset, out_row, query, operands };
+
+  Grid grid;
+  RowMap<operands> map;
+  const T* in;  // x; or y, for backward without dropout
+  const uint8_t* mask;
+  const T* dy;
+  T* out;
+  float* stats;  // [rows, 2], with dropout: each row's maximum and 1 / sum
+  int64_t mask_step;
+  int64_t first_visible;  // keys that query 0 sees; each later query sees one more
+  Dropout::Params dropout;
+  // p ~ 2^((sign * x - max) * rate). Scaling after the subtraction cannot overflow or lose digits.
+  float sign, rate, scale;
+};
+
+// One row of scores.
+template <class T, class S, bool Masked>
+class Keys {
+  using Params = SoftmaxParams<T>;
+  using Slot = typename Row<S>::Slot;
+  using Values = typename Row<S>::Values;
+
+  const Params& p_;
+  typename RowMap<Params::operands>::Offsets at_;
+
+ public:
+  Row<S> row;
+  Row<S> visible;  // the part of it up to the diagonal
+
+  MK_DEVICE Keys(const Params& p, const Group<S>& group)
+      : p_(p),
+        at_(p.map.locate(group.own_index())),
+        row(group.row(at_[Params::out_row], group.own_index() < p.grid.rows)) {
+    const int64_t count = p.first_visible + at_[Params::query];
+    visible = row.up_to(count < 0 ? 0 : count < row.cols ? count : row.cols);
+  }
+
+  MK_DEVICE auto read_in() const { return visible.read(p_.in + at_[Params::in_offset]); }
+  MK_DEVICE auto read_dy() const { return visible.read(p_.dy + at_[Params::dy_offset]); }
+
+  // sign * x, and -inf at hidden keys.
+  MK_DEVICE auto scores() const {
+    const auto x = read_in();
+    const auto mask = visible.hold([this](Slot slot) MK_INLINE { return load_mask(slot); });
+    return hold_visible(-infinity, [this, x, mask](Slot slot) MK_INLINE {
+      return hide(x(slot).floats() * p_.sign, mask(slot), slot, -infinity);
+    });
+  }
+
+  // Skips the arithmetic past the diagonal, as well as the loads.
+  template <class F>
+  MK_DEVICE auto hold_visible(float fill, F compute) const {
+    return visible.hold([this, fill, compute](Slot slot) MK_INLINE {
+      return slot.col < visible.cols ? compute(slot) : Values::all(fill);
+    });
+  }
+
+  MK_DEVICE Values exponentials(const Values& scores, float max) const {
+    return ((scores - max) * p_.rate).map([](float power) MK_INLINE { return fast_exp2(power); });
+  }
+
+  // Writes values(slot) up to the diagonal, and zeros past it.
+  template <class F>
+  MK_DEVICE void write(F values) const {
+    row.each([&](Slot slot) MK_INLINE {
+      Pack<T, S::width> pack{};
+      if (slot.col < visible.cols) pack = pack.round(values(slot));
+      row.store(p_.out + row.offset(), slot, pack);
+    });
+  }
+
+  // For a row that held NaN or +inf. Its hidden keys are still exactly zero.
+  MK_DEVICE void write_nan() const {
+    write([&](Slot slot) MK_INLINE {
+      return hide(Values::all(not_a_number), load_mask(slot), slot, 0);
+    });
+  }
+
+ private:
+  MK_DEVICE Pack<uint8_t, S::width> load_mask(Slot slot) const {
+    if constexpr (Masked) return visible.load(p_.mask + at_[Params::mask_offset], slot, p_.mask_step);
+    return {};
+  }
+
+  MK_DEVICE Values hide(const Values& values, Pack<uint8_t, S::width> mask, Slot slot,
+                        float fill) const {
+    const auto unmasked = [&](int j) MK_INLINE { return mask.bits(j) ? fill : values[j]; };
+    return visible.clip(Values::from(unmasked), slot, fill);
+  }
+};
+
+// p * factor, but exactly zero where p is: a hidden key takes and gives nothing, not even NaN.
+template <int N>
+MK_DEVICE Floats<N> weigh(const Floats<N>& p, const Floats<N>& factor) {
+  return Floats<N>::from([&](int j) MK_INLINE { return p[j] == 0 ? 0.0f : p[j] * factor[j]; });
+}
+
+template <class T, class S, bool Masked, bool Drops>
+struct SoftmaxForward : RowKernel<S> {
+  using Params = SoftmaxParams<T>;
+
+  MK_DEVICE static void run(const Params& p, typename Group<S>::Shared& shared, int64_t block) {
+    Group<S> group(p.grid, shared, block);
+    const Keys<T, S, Masked> keys(p, group);
+    const Dropout dropout(p.dropout);
+    const auto scores = keys.scores();
+
+    float max = group.reduce(Max{}, keys.visible, scores);
+    if (max == -infinity) max = 0;  // nothing is visible: every exponential becomes 0, not NaN
+    const auto exponentials = keys.hold_visible(
+        0, [&](auto slot) MK_INLINE { return keys.exponentials(scores(slot), max); });
+    const float sum = group.reduce(Sum{}, keys.visible, exponentials);
+    const float inverse = sum == 0 ? 0 : fast_reciprocal(sum);
+
+    if (Drops && keys.row.exists() && group.member() == 0) {
+      p.stats[2 * keys.row.index] = max;
+      p.stats[2 * keys.row.index + 1] = inverse;
+    }
+    if (sum != sum) return keys.write_nan();
+    keys.write([&](auto slot) MK_INLINE {
+      const auto y = exponentials(slot) * inverse;
+      if constexpr (Drops) return dropout(y, keys.row.offset() + slot.col);
+      return y;
+    });
+  }
+};
+
+template <class T, class S>
+struct SoftmaxBackward : RowKernel<S> {
+  using Params = SoftmaxParams<T>;
+
+  MK_DEVICE static void run(const Params& p, typename Group<S>::Shared& shared, int64_t block) {
+    Group<S> group(p.grid, shared, block);
+    const Keys<T, S, false> keys(p, group);
+    const auto y = keys.read_in();
+    const auto dy = keys.read_dy();
+    const auto probabilities = [&](auto slot)
+                                   MK_INLINE { return keys.visible.clip(y(slot).floats(), slot, 0); };
+
+    const float dot = group.reduce(Sum{}, keys.visible, [&](auto slot) MK_INLINE {
+      return weigh(probabilities(slot), dy(slot).floats());
+    });
+    keys.write([&](auto slot) MK_INLINE {
+      return weigh(probabilities(slot), (dy(slot).floats() - dot) * p.scale);
+    });
+  }
+};
+
+template <class T, class S, bool Masked>
+struct SoftmaxDropoutBackward : RowKernel<S> {
+  using Params = SoftmaxParams<T>;
+
+  MK_DEVICE static void run(const Params& p, typename Group<S>::Shared& shared, int64_t block) {
+    Group<S> group(p.grid, shared, block);
+    const Keys<T, S, Masked> keys(p, group);
+    const Dropout dropout(p.dropout);
+    const float max = keys.row.exists() ? p.stats[2 * keys.row.index] : 0;
+    const float inverse = keys.row.exists() ? p.stats[2 * keys.row.index + 1] : 0;
+    const auto dy = keys.read_dy();
+    const auto scores = keys.scores();
+
+    // p is exponentials * inverse; that factor is applied once a row, not once a key.
+    const auto exponentials = keys.hold_visible(
+        0, [&](auto slot) MK_INLINE { return keys.exponentials(scores(slot), max); });
+    const auto products = keys.hold_visible(0, [&](auto slot) MK_INLINE {
+      return weigh(exponentials(slot), dropout(dy(slot).floats(), keys.row.offset() + slot.col));
+    });
+    const float dot = group.reduce(Sum{}, keys.visible, products) * inverse;
+
+    if (!(dot - dot == 0)) return keys.write_nan();
+    keys.write([&](auto slot) MK_INLINE {
+      return (products(slot) - exponentials(slot) * dot) * (inverse * p.scale);
+    });
+  }
+};
+
+}  // namespace mk

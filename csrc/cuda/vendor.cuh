@@ -1,0 +1,40 @@
+// The primitives that are particular to NVIDIA. AMD's are in hip/vendor.cuh.
+#pragma once
+
+#include <cuda_bf16.h>
+
+#include "common/types.h"
+
+#define MK_LAUNCH_BOUNDS(threads, blocks) __launch_bounds__(threads, blocks)
+
+namespace mk {
+
+MK_DEVICE float shuffle_xor(float value, int distance) {
+  return __shfl_xor_sync(0xffffffffu, value, distance);
+}
+
+MK_DEVICE uint32_t pack_bf16(float low, float high) {
+  const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+  return *reinterpret_cast<const uint32_t*>(&pair);
+}
+
+// One instruction each. The library's versions spend several more on denormal results.
+MK_DEVICE float fast_exp2(float x) {
+#ifdef __CUDA_ARCH__
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return exp2f(x);
+#endif
+}
+
+MK_DEVICE float fast_reciprocal(float x) {
+#ifdef __CUDA_ARCH__
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return 1 / x;
+#endif
+}
+
+}  // namespace mk

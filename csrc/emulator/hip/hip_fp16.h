@@ -1,0 +1,4 @@
+// Stands in for the header of this name.
+#pragma once
+
+#include "emulator/half.h"

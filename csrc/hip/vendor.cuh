@@ -1,0 +1,49 @@
+// The primitives that are particular to AMD. The other files here are generated from csrc/cuda.
+#pragma once
+
+#include "common/bf16_rounding.h"
+
+// HIP's second bound counts waves on a SIMD, not blocks, and AMD's register file is larger.
+#define MK_LAUNCH_BOUNDS(threads, blocks) __launch_bounds__(threads)
+
+namespace mk {
+
+MK_DEVICE float shuffle_xor(float value, int distance) { return __shfl_xor(value, distance, lanes); }
+
+MK_DEVICE uint32_t pack_bf16(float low, float high) {
+  return round_to_bf16(low) | round_to_bf16(high) << 16;
+}
+
+// One instruction each. The library's versions spend several more on denormal results.
+MK_DEVICE float fast_exp2(float x) {
+#if defined(__HIP_DEVICE_COMPILE__) && __has_builtin(__builtin_amdgcn_exp2f)
+  return __builtin_amdgcn_exp2f(x);
+#else
+  return exp2f(x);
+#endif
+}
+
+MK_DEVICE float fast_reciprocal(float x) {
+#ifdef __HIP_DEVICE_COMPILE__
+  return __builtin_amdgcn_rcpf(x);
+#else
+  return 1 / x;
+#endif
+}
+
+#ifdef __HIP__
+// CUDA takes a typed kernel pointer in these two calls, and HIP only an untyped one.
+template <class... Args>
+hipError_t hipFuncSetAttribute(void (*kernel)(Args...), hipFuncAttribute attribute, int value) {
+  return ::hipFuncSetAttribute(reinterpret_cast<const void*>(kernel), attribute, value);
+}
+
+template <class... Args>
+hipError_t hipLaunchKernel(void (*kernel)(Args...), dim3 grid, dim3 block, void** arguments,
+                           size_t shared_bytes, hipStream_t stream) {
+  return ::hipLaunchKernel(reinterpret_cast<const void*>(kernel), grid, block, arguments,
+                           shared_bytes, stream);
+}
+#endif
+
+}  // namespace mk
