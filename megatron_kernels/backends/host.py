@@ -1,6 +1,7 @@
 """Finds programs and libraries on this machine, without running anything."""
 
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -40,11 +41,13 @@ def cxx() -> list[str]:
     return [str(program), *words[1:]]
 
 
-def loaded_library(prefix: str) -> Path | None:
-    """The file of the library mapped into this process whose name starts with `prefix`."""
+def loaded_library(name: str) -> Path | None:
+    """The file of a library in this process, such as libsycl.so.8.0.0 for "libsycl"."""
+    # Wheels may rename the libraries that they bundle, by adding a hash.
+    pattern = re.compile(rf"{name}(-preview|-[0-9a-f]{{8}})?\.so[-.\w]*")
     with open("/proc/self/maps", "rb") as maps:
         for line in maps:
             path = os.fsdecode(line.rstrip(b"\n").split(maxsplit=5)[-1])
-            if os.path.basename(path).startswith(prefix):
+            if pattern.fullmatch(os.path.basename(path)):
                 return Path(path)
     return None

@@ -33,7 +33,10 @@ def intel_target(arch: str, lanes: int) -> Target:
 
 
 class IcpxBackend(Backend):
+    """What the GPU and the CPU device share."""
+
     launch_header = "sycl/launch.h"
+    link_flags = ("-shared", "-static-intel")  # torch brings libsycl, but not Intel's math libraries
 
     def target(self, device: torch.device) -> Target:
         return intel_target(super().target(device).arch, settings.sub_group())
@@ -45,7 +48,30 @@ class IcpxBackend(Backend):
             "-fp-model=precise",  # icpx defaults to fast math
             "-fPIC",
             "-fvisibility=hidden",
+            *(_preview_flags() if "preview" in self.runtime_version() else ()),
         ]
+
+    def runtime_version(self) -> str:
+        """The oneAPI release that built torch, or before torch 2.6 the name of its runtime."""
+        built_with = str(getattr(torch.version, "xpu", None) or "")
+        if re.fullmatch(r"\d{8}", built_with):  # 20250302 is 2025.3.2
+            return f"{built_with[:4]}.{int(built_with[4:6])}"
+        runtime = host.loaded_library("libsycl") if torch.xpu._is_compiled() else None
+        return runtime.name if runtime else ""
+
+    def check_compiler(self, compiler: jit.Compiler) -> None:
+        # Runtimes of different releases share a soname, so the loader would not catch this.
+        wanted = self.runtime_version()
+        if wanted.startswith("libsycl"):
+            lib = Path(compiler.command[0]).resolve().parents[1] / "lib"
+            matches = (lib / wanted).exists()
+        else:
+            matches = not wanted or f" {wanted}." in compiler.version
+        if not matches:
+            raise compiler.error(
+                f"does not match the SYCL runtime of torch {torch.__version__}, which is {wanted}.",
+                "Put the icpx of that oneAPI release first on PATH.",
+            )
 
 
 class SyclBackend(IcpxBackend):
@@ -89,14 +115,6 @@ class SyclBackend(IcpxBackend):
     def device_guard(self, device: torch.device) -> AbstractContextManager[Any] | None:
         return None  # a queue carries its device
 
-    def runtime_version(self) -> str:
-        # torch.version.xpu is the icpx that built torch: 20250302 for 2025.3.2.
-        built_with = str(getattr(torch.version, "xpu", None) or "")
-        if re.fullmatch(r"\d{8}", built_with):
-            return f"{built_with[:4]}.{int(built_with[4:6])}"
-        runtime = host.loaded_library("libsycl")
-        return runtime.name if runtime else ""
-
     def find_compiler(self, target: Target) -> jit.Compiler:
         command = [str(_find_icpx())]
         environment = {}
@@ -112,20 +130,6 @@ class SyclBackend(IcpxBackend):
             remedy += f" If {ocloc} is what failed, update it or take it off PATH."
         # No run path: the library must bind to the SYCL runtime that torch has loaded.
         return jit.Compiler(tuple(command), remedy, environment=environment)
-
-    def check_compiler(self, compiler: jit.Compiler) -> None:
-        # Runtimes of different releases share a soname, so the loader would not catch this.
-        wanted = self.runtime_version()
-        if wanted.startswith("libsycl"):
-            lib = Path(compiler.command[0]).resolve().parents[1] / "lib"
-            matches = (lib / wanted).exists()
-        else:
-            matches = not wanted or f" {wanted}." in compiler.version
-        if not matches:
-            raise compiler.error(
-                f"does not match the SYCL runtime of torch {torch.__version__}, which is {wanted}.",
-                "Put the icpx of that oneAPI release first on PATH.",
-            )
 
     def prepare_runtime(self) -> None:
         if host.loaded_library("libsycl") is None:
@@ -165,6 +169,18 @@ class SyclCpuBackend(IcpxBackend):
             link_flags=("-Xlinker", f"-rpath={icpx.resolve().parents[1] / 'lib'}"),
             remedy="Run `tools/install_toolchains.sh sycl` for an icpx that is known to work.",
         )
+
+    def prepare_runtime(self) -> None:
+        # Loaded first, this TBB is the one that the OpenCL runtime gets; see the install script.
+        tbb = settings.toolchains_folder() / "tbb/lib/libtbb.so.12"
+        if tbb.exists() and host.loaded_library("libtbb") is None:
+            ctypes.CDLL(str(tbb))
+
+
+def _preview_flags() -> list[str]:
+    """torch 2.4 and 2.5 use the preview runtime, whose types are laid out differently."""
+    cxx11_abi = int(torch.compiled_with_cxx11_abi())
+    return ["-fpreview-breaking-changes", f"-D_GLIBCXX_USE_CXX11_ABI={cxx11_abi}"]
 
 
 def _find_icpx() -> Path:

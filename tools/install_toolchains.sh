@@ -1,0 +1,116 @@
+#!/usr/bin/env bash
+# Installs what the tests need to build for every vendor on a machine with no GPU.
+#
+#   tools/install_toolchains.sh [nvcc] [hip] [sycl] [ocloc] [mpich]      (default: all of them)
+#
+# Everything goes under $MEGATRON_KERNELS_TOOLCHAINS, where the package looks for it. It needs no
+# root, and running it again does only what is missing. It needs x86-64 Linux and micromamba, mamba
+# or conda; hip and ocloc also need Debian's apt.
+set -euo pipefail
+
+readonly ALL=(nvcc hip sycl ocloc mpich)
+root=${MEGATRON_KERNELS_TOOLCHAINS:-${XDG_DATA_HOME:-$HOME/.local/share}/megatron_kernels/toolchains}
+root=$(realpath -m "${root/#\~/$HOME}")
+
+say() { echo "install_toolchains: $*" >&2; }
+die() { say "$*"; exit 1; }
+
+# from_conda PREFIX PACKAGE...
+from_conda() {
+  local prefix=$1 conda verb=create
+  shift
+  conda=$(type -P micromamba mamba conda | head -n 1) || true
+  [[ $conda ]] || die "this needs micromamba, mamba or conda on PATH"
+  if [[ -d $prefix/conda-meta ]]; then verb=install; fi
+  "$conda" "$verb" --yes --quiet --prefix "$prefix" --override-channels -c conda-forge "$@"
+}
+
+# Runs apt-get on Debian unstable, with a state of its own: the system's packages are untouched.
+sid_apt() {
+  apt-get -qq -o Dir::Etc::SourceList="$scratch/sid.list" -o Dir::Etc::SourceParts=- \
+    -o Dir::State="$scratch" -o Dir::State::status=/dev/null -o Dir::Cache="$scratch" \
+    -o APT::Sandbox::User="$(id -un)" "$@"
+}
+
+# from_sid FOLDER PACKAGE...: unpacks packages from the Debian mirror that this machine uses.
+from_sid() {
+  local folder=$1 mirror downloads package
+  shift
+  if [[ ! -f $scratch/sid.list ]]; then
+    # shellcheck disable=SC2016  # apt expands this, not the shell
+    mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p) || true
+    [[ $mirror ]] || die "$* must come from Debian: run this on Debian, after apt-get update"
+    mkdir -p "$scratch/lists/partial"
+    echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror sid main" \
+      > "$scratch/sid.list"
+    sid_apt update --error-on=any
+  fi
+  downloads=$(mktemp -d -p "$scratch")
+  (cd "$downloads" && sid_apt download "$@")
+  mkdir -p "$folder"
+  for package in "$downloads"/*.deb; do dpkg-deb --extract "$package" "$folder"; done
+}
+
+install_nvcc() {
+  if type -P nvcc > /dev/null; then
+    say "using $(type -P nvcc)"
+    return
+  fi
+  from_conda "$root/cuda" cuda-version=13.0 cuda-nvcc-impl cuda-cudart-static
+}
+
+install_hip() {
+  from_conda "$root/rocm" hip-runtime-amd=6.3.3 rocm-device-libs=6.4.3 \
+    clangxx=19 clang-tools=19 lld=19 llvm-tools=19
+  # conda-forge has no HIP headers. With these added, the prefix is laid out like a ROCm.
+  from_sid "$scratch/hip" libamdhip64-dev
+  cp -r "$scratch/hip/usr/include/hip" "$root/rocm/include/"
+  # clang reads the HIP version from this file, and without it assumes one that is too old.
+  mkdir -p "$root/rocm/share/hip"
+  sed -En 's/^#define (HIP_VERSION_(MAJOR|MINOR|PATCH)) +([0-9]+).*/\1=\3/p' \
+    "$root/rocm/include/hip/hip_version.h" > "$root/rocm/share/hip/version"
+}
+
+install_sycl() {
+  from_conda "$root/sycl" dpcpp_linux-64=2025.3.2 intel-opencl-rt=2025.3.2
+  # The TBB that comes with these needs a newer libstdc++ than the system's, which torch loads.
+  from_conda "$root/tbb" --no-deps tbb=2022.1.0
+}
+
+install_ocloc() {
+  # Debian 12's ocloc crashes on Max GPUs, and sid's runs only on sid's C library.
+  from_sid "$root/ocloc" intel-ocloc libigc2 libigdfcl2 libc6 libstdc++6 libgcc-s1 zlib1g
+  mkdir -p "$root/ocloc/bin"
+  cat > "$root/ocloc/bin/ocloc" << 'WRAPPER'
+#!/bin/sh
+usr=$(dirname "$(realpath "$0")")/../usr
+lib=$usr/lib/x86_64-linux-gnu
+exec "$lib/ld-linux-x86-64.so.2" --library-path "$lib" "$usr"/bin/ocloc-* "$@"
+WRAPPER
+  chmod +x "$root/ocloc/bin/ocloc"
+}
+
+install_mpich() {
+  from_conda "$root/mpich" mpich
+}
+
+components=("${@:-${ALL[@]}}")
+for component in "${components[@]}"; do
+  [[ " ${ALL[*]} " == *" $component "* ]] || die "unknown component $component; choose from ${ALL[*]}"
+done
+
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+mkdir -p "$root/.installed"
+for component in "${components[@]}"; do
+  # The stamp is the recipe itself, written last: an edited or interrupted one is run again.
+  recipe=$(declare -f "install_$component")
+  stamp=$root/.installed/$component
+  if [[ -f $stamp && $(< "$stamp") == "$recipe" ]]; then
+    say "$component is up to date"
+  else
+    say "installing $component in $root"
+    "install_$component"
+    echo "$recipe" > "$stamp"
+  fi
+done
