@@ -63,9 +63,12 @@ def cache_folder() -> Path:
 
 def toolchains_folder() -> Path:
     """Where tools/install_toolchains.sh puts compilers."""
-    return path(TOOLCHAINS) or (
-        _xdg("XDG_DATA_HOME", "~/.local/share", TOOLCHAINS) / "megatron_kernels" / "toolchains"
-    )
+    if folder := path(TOOLCHAINS):
+        return folder
+    try:
+        return _xdg("XDG_DATA_HOME", "~/.local/share", TOOLCHAINS) / "megatron_kernels/toolchains"
+    except SettingError:  # a container's user may have no home, and a compiler elsewhere
+        return Path("/nonexistent")
 
 
 def max_jobs() -> int:

@@ -1,6 +1,8 @@
 """NVIDIA GPUs, through nvcc."""
 
+import os
 import re
+import tempfile
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, ClassVar
@@ -135,6 +137,18 @@ class CudaBackend(TorchCudaBackend):
                 f"and CXX to a host compiler that the toolkit accepts (it is now {cxx})."
             ),
         )
+
+    def check_compiler(self, compiler: jit.Compiler) -> None:
+        # nvcc runs its tools through a shell, with these paths in double quotes.
+        nvcc, _, cxx = compiler.command
+        paths = {"CUDA_HOME": nvcc, "CXX": cxx, "TMPDIR": tempfile.gettempdir()}
+        for setting, path in paths.items():
+            for spelling in (path, os.path.realpath(path)):
+                if re.search(r"[$`\\]", spelling):
+                    raise BuildError(
+                        f"nvcc would have a shell expand {spelling}. "
+                        f"Set {setting} to a path with no $, ` or \\ in it"
+                    )
 
 
 def _find_nvcc() -> Path:

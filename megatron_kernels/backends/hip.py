@@ -81,8 +81,10 @@ class HipBackend(TorchCudaBackend):
 
     def find_compiler(self, target: Target) -> jit.Compiler:
         searched = list(dict.fromkeys(_rocm_roots()))
+        # Spack installs clang apart from HIP, and tells hipcc so with this variable.
+        named_clang = (folder := settings.path("HIP_CLANG_PATH")) and folder / "clang++"
         for root in searched:
-            clang = host.first_program(root / place for place in _CLANG)
+            clang = host.first_program([named_clang, *(root / place for place in _CLANG)])
             if clang and (root / "include/hip/hip_runtime.h").is_file():
                 bitcode = [root / place for place in _BITCODE if (root / place).is_dir()]
                 return jit.Compiler(
@@ -90,7 +92,7 @@ class HipBackend(TorchCudaBackend):
                         str(clang),
                         f"--rocm-path={root}",
                         f"--hip-path={root}",  # or a stale HIP_PATH would win
-                        *(f"--hip-device-lib-path={folder}" for folder in bitcode[:1]),
+                        *(f"--hip-device-lib-path={found}" for found in bitcode[:1]),
                     ),
                     remedy=f"Set ROCM_PATH to a ROCm, 5.7 or later, that supports {target.arch}.",
                 )
@@ -100,7 +102,10 @@ class HipBackend(TorchCudaBackend):
         )
 
     def prepare_runtime(self) -> None:
-        runtime = host.loaded_library("libamdhip64")
+        # Another package, such as a GPU-aware MPI, may have brought a second runtime.
+        torch_hip = host.loaded_library("libc10_hip")
+        runtime = torch_hip and host.provider("hipGetDevice", torch_hip)
+        runtime = runtime or host.loaded_library("libamdhip64")
         if runtime is None:
             raise BuildError(
                 f"torch {torch.__version__} has loaded no HIP runtime, so HIP kernels can be built "

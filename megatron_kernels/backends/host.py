@@ -1,11 +1,12 @@
 """Finds programs and libraries on this machine, without running anything."""
 
+import ctypes
 import os
 import re
 import shlex
 import shutil
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from megatron_kernels import settings
@@ -45,9 +46,22 @@ def loaded_library(name: str) -> Path | None:
     """The file of a library in this process, such as libsycl.so.8.0.0 for "libsycl"."""
     # Wheels may rename the libraries that they bundle, by adding a hash.
     pattern = re.compile(rf"{name}(-preview|-[0-9a-f]{{8}})?\.so[-.\w]*")
-    with open("/proc/self/maps", "rb") as maps:
-        for line in maps:
-            path = os.fsdecode(line.rstrip(b"\n").split(maxsplit=5)[-1])
-            if pattern.fullmatch(os.path.basename(path)):
-                return Path(path)
-    return None
+    return next((path for _, path in _mappings() if pattern.fullmatch(path.name)), None)
+
+
+def provider(symbol: str, user: Path) -> Path | None:
+    """The library from which `user`, a library in this process, gets a function."""
+    function = getattr(ctypes.CDLL(str(user), mode=os.RTLD_NOLOAD), symbol, None)
+    if function is None:
+        return None
+    address = ctypes.cast(function, ctypes.c_void_p).value
+    return next((path for addresses, path in _mappings() if address in addresses), None)
+
+
+def _mappings() -> Iterator[tuple[range, Path]]:
+    for line in Path("/proc/self/maps").read_bytes().splitlines():
+        addresses, *_, name = line.split(maxsplit=5)
+        if b".so" in name:
+            start, end = (int(bound, 16) for bound in addresses.split(b"-"))
+            # An upgrade during the run unlinks a library, which stays loaded under its name.
+            yield range(start, end), Path(os.fsdecode(name.removesuffix(b" (deleted)")))

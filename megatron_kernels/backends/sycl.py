@@ -36,7 +36,9 @@ class IcpxBackend(Backend):
     """What the GPU and the CPU device share."""
 
     launch_header = "sycl/launch.h"
-    link_flags = ("-shared", "-static-intel")  # torch brings libsycl, but not Intel's math libraries
+    # torch brings libsycl, but not Intel's math libraries. There is no run path: a library must
+    # bind to the SYCL runtime that is already loaded.
+    link_flags = ("-shared", "-static-intel")
 
     def target(self, device: torch.device) -> Target:
         return intel_target(super().target(device).arch, settings.sub_group())
@@ -48,23 +50,29 @@ class IcpxBackend(Backend):
             "-fp-model=precise",  # icpx defaults to fast math
             "-fPIC",
             "-fvisibility=hidden",
-            *(_preview_flags() if "preview" in self.runtime_version() else ()),
+            *_preview_flags(),
         ]
 
     def runtime_version(self) -> str:
-        """The oneAPI release that built torch, or before torch 2.6 the name of its runtime."""
+        """The oneAPI release of torch's runtime, or where that is unknown the runtime's name."""
         built_with = str(getattr(torch.version, "xpu", None) or "")
         if re.fullmatch(r"\d{8}", built_with):  # 20250302 is 2025.3.2
             return f"{built_with[:4]}.{int(built_with[4:6])}"
-        runtime = host.loaded_library("libsycl") if torch.xpu._is_compiled() else None
-        return runtime.name if runtime else ""
+        runtime = _torch_runtime()
+        if runtime is None:
+            return ""
+        # An older torch does not say, but Intel's wheel or install folder does.
+        wheels = runtime.parent.glob("python*/site-packages/intel_sycl_rt-*.dist-info")
+        for place in (*(wheel.name for wheel in wheels), str(runtime)):
+            if release := re.search(r"(?:^intel_sycl_rt-|/compiler/)(20\d\d\.\d+)", place):
+                return release[1]
+        return runtime.name
 
     def check_compiler(self, compiler: jit.Compiler) -> None:
         # Runtimes of different releases share a soname, so the loader would not catch this.
         wanted = self.runtime_version()
         if wanted.startswith("libsycl"):
-            lib = Path(compiler.command[0]).resolve().parents[1] / "lib"
-            matches = (lib / wanted).exists()
+            matches = (_lib_folder(Path(compiler.command[0])) / wanted).exists()
         else:
             matches = not wanted or f" {wanted}." in compiler.version
         if not matches:
@@ -128,7 +136,6 @@ class SyclBackend(IcpxBackend):
             command += ["-Xsycl-target-backend=spir64_gen", f"-device {_MAX}"]
             environment["PATH"] = f"{ocloc.parent}:{os.environ.get('PATH', os.defpath)}"
             remedy += f" If {ocloc} is what failed, update it or take it off PATH."
-        # No run path: the library must bind to the SYCL runtime that torch has loaded.
         return jit.Compiler(tuple(command), remedy, environment=environment)
 
     def prepare_runtime(self) -> None:
@@ -163,22 +170,35 @@ class SyclCpuBackend(IcpxBackend):
         return [*super().flags(target), "-DMK_SYCL_CPU"]
 
     def find_compiler(self, target: Target) -> jit.Compiler:
-        icpx = _find_icpx()
         return jit.Compiler(
-            command=(str(icpx),),
-            link_flags=("-Xlinker", f"-rpath={icpx.resolve().parents[1] / 'lib'}"),
+            command=(str(_find_icpx()),),
             remedy="Run `tools/install_toolchains.sh sycl` for an icpx that is known to work.",
         )
 
     def prepare_runtime(self) -> None:
         # Loaded first, this TBB is the one that the OpenCL runtime gets; see the install script.
         tbb = settings.toolchains_folder() / "tbb/lib/libtbb.so.12"
-        if tbb.exists() and host.loaded_library("libtbb") is None:
-            ctypes.CDLL(str(tbb))
+        try:
+            if tbb.exists() and host.loaded_library("libtbb") is None:
+                ctypes.CDLL(str(tbb))
+            if host.loaded_library("libsycl") is None:
+                ctypes.CDLL(str(_lib_folder(_find_icpx()) / "libsycl.so"))
+        except OSError as error:
+            raise BuildError(
+                f"cannot load the SYCL runtime: {error}. Run `tools/install_toolchains.sh sycl`"
+            ) from None
+
+
+def _torch_runtime() -> Path | None:
+    # With any other torch, a SYCL runtime in the process is the one that sycl-cpu loaded.
+    return host.loaded_library("libsycl") if torch.xpu._is_compiled() else None
 
 
 def _preview_flags() -> list[str]:
-    """torch 2.4 and 2.5 use the preview runtime, whose types are laid out differently."""
+    """Before oneAPI 2025 torch used the preview runtime, whose types are laid out differently."""
+    runtime = _torch_runtime()
+    if runtime is None or "preview" not in runtime.name:
+        return []
     cxx11_abi = int(torch.compiled_with_cxx11_abi())
     return ["-fpreview-breaking-changes", f"-D_GLIBCXX_USE_CXX11_ABI={cxx11_abi}"]
 
@@ -191,6 +211,10 @@ def _find_icpx() -> Path:
             "its module), or run `tools/install_toolchains.sh sycl`"
         )
     return icpx
+
+
+def _lib_folder(icpx: Path) -> Path:
+    return icpx.resolve().parents[1] / "lib"
 
 
 def _capsule_pointer(capsule: object) -> int:

@@ -4,8 +4,8 @@ This package knows nothing of kernels or vendors. docs/cache.md describes its gu
 """
 
 from megatron_kernels.jit.builder import Progress, build, load
-from megatron_kernels.jit.cache import cache_root, write_atomically
 from megatron_kernels.jit.compiler import Compiler
+from megatron_kernels.jit.files import cache_root, write_atomically
 from megatron_kernels.jit.recipe import Headers, Recipe, Source
 
 __all__ = [

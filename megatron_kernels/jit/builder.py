@@ -11,8 +11,9 @@ from pathlib import Path
 from megatron_kernels import settings
 from megatron_kernels.errors import BuildError
 from megatron_kernels.jit import ninja
-from megatron_kernels.jit.cache import Entry, cache_root
+from megatron_kernels.jit.cache import Entry
 from megatron_kernels.jit.compiler import Compiler
+from megatron_kernels.jit.files import cache_root
 from megatron_kernels.jit.recipe import Recipe, Source
 
 Progress = Callable[[int, int], None]
@@ -51,6 +52,8 @@ def _provide(
     """
     root = cache_root()
     entries = {s: Entry(root, recipe.target, s.label, recipe.key(s)) for s in sources}
+    for entry in entries.values():
+        entry.check_private()
     found: dict[Source, list[Path]] = {}
     try:
         compiler = recipe.find_compiler()
@@ -93,10 +96,14 @@ def _built_elsewhere(entry: Entry, obstacle: BuildError) -> list[Path]:
     present = entry.libraries()
     if whole := [path for path in present if entry.is_whole(path)]:
         return whole
-    state = "is damaged in" if present else "is not in"
+    if present:
+        state = f"is damaged in the cache at {entry.root}"
+    elif entry.has_other_builds():
+        state = f"is in the cache at {entry.root} only for other sources, another torch or CPU"
+    else:
+        state = f"is not in the cache at {entry.root}"
     raise BuildError(
-        f"{entry.label} for {entry.target} {state} the cache at {entry.root}, "
-        f"and cannot be built:\n{obstacle}"
+        f"{entry.label} for {entry.target} {state}, and cannot be built:\n{obstacle}"
     ) from None
 
 

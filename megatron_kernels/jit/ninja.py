@@ -101,7 +101,8 @@ def _run(
     process = subprocess.Popen(
         [find_ninja(), "-j", str(settings.max_jobs())],
         cwd=folder,
-        env={**os.environ, **compiler.environment, "TMPDIR": str(folder)},
+        # The compiler's own temporary files go with the folder, and its messages are searched.
+        env={**os.environ, **compiler.environment, "TMPDIR": ".", "LC_ALL": "C"},
         stdin=subprocess.DEVNULL,
         # If we are killed, ninja's next write to this pipe ends it too.
         stdout=subprocess.PIPE,
