@@ -18,6 +18,14 @@ SUB_GROUP = "MEGATRON_KERNELS_SUB_GROUP"
 TIMEOUT = "MEGATRON_KERNELS_TIMEOUT"
 TOOLCHAINS = "MEGATRON_KERNELS_TOOLCHAINS"
 
+# Every variable that chooses a backend, a cache or a compiler: ours, then other tools'.
+NAMES = (
+    *(BACKEND, CACHE, NO_JIT, SANITIZE, SUB_GROUP, TIMEOUT, TOOLCHAINS),
+    *("CUDA_HOME", "CUDA_PATH", "ROCM_HOME", "ROCM_PATH", "HIP_CLANG_PATH", "CXX", "MAX_JOBS"),
+    *("TORCH_CUDA_ARCH_LIST", "PYTORCH_ROCM_ARCH", "TORCH_XPU_ARCH_LIST"),
+    *("XDG_CACHE_HOME", "XDG_DATA_HOME", "TMPDIR"),
+)
+
 _YES = ("1", "true", "yes", "on")
 _NO = ("0", "false", "no", "off")
 
@@ -84,6 +92,17 @@ def sub_group() -> int:
 def timeout() -> int:
     """Seconds that a build, or a wait for another process's build, may go without progress."""
     return count(TIMEOUT, 300)
+
+
+def problems() -> list[str]:
+    """What is wrong with the values that a job would read only once it has to compile."""
+    found = []
+    for read in (lambda: flag(NO_JIT), lambda: flag(SANITIZE), max_jobs, sub_group, timeout):
+        try:
+            read()
+        except SettingError as error:
+            found.append(str(error))
+    return found
 
 
 def _xdg(name: str, default: str, setting: str) -> Path:

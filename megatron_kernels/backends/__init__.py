@@ -22,6 +22,7 @@ __all__ = [
     "Target",
     "backend_for",
     "default_device",
+    "explain_choice",
     "get_backend",
     "selected",
     "use_backend",
@@ -90,6 +91,18 @@ def backend_for(tensor_or_device: torch.Tensor | torch.device | str) -> Backend:
     if backend is None:
         backend = _chosen[key] = _choose(key[0], device.type)
     return backend
+
+
+def explain_choice(device: torch.device) -> str:
+    """Why `backend_for` gives this device the backend that it does, in a few words."""
+    backend = backend_for(device)
+    if backend.name == selected():
+        return "asked for" if _override else f"{settings.BACKEND} asks for it"
+    return {
+        "cuda": "a cuda device, on a CUDA build of torch",
+        "hip": "a cuda device, on a ROCm build of torch",
+        "sycl": "an xpu device",
+    }.get(backend.name, f"{device.type} tensors get the plain formulas")
 
 
 def default_device() -> torch.device:

@@ -31,6 +31,10 @@ def _is_number(cell: str) -> bool:
     return True
 
 
+def plural(count: int, one: str, many: str = "") -> str:
+    return f"{count} {one if count == 1 else many or one + 's'}"
+
+
 def print_json(obj: object) -> None:
     print(json.dumps(_finite(obj), indent=2, default=str))
 

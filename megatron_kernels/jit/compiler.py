@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from megatron_kernels import settings
 from megatron_kernels.errors import BuildError
 
 
@@ -46,12 +45,13 @@ class Compiler:
                 env={**os.environ, **self.environment},
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
-                timeout=min(settings.timeout(), 60),
+                timeout=30,
             ).stdout.decode(errors="replace")
         except (OSError, subprocess.TimeoutExpired):
             output = ""
         found = re.search(r"^.*\d+\.\d+.*$", output, re.MULTILINE)
-        return found[0].strip() if found else "version unknown"
+        # clang adds the address and commit of its sources.
+        return re.sub(r" \(\w+://.*\)", "", found[0]).strip() if found else "version unknown"
 
     def error(self, problem: str, remedy: str = "") -> BuildError:
         return BuildError(f"{self.command[0]} ({self.version}) {problem}\n{remedy or self.remedy}")
