@@ -23,6 +23,8 @@ from megatron_kernels.jit.recipe import Recipe, Source
 
 _HEADERS = Path("csrc")
 _SHOWN_LINES = 12
+# ninja prints the failed output's name, its command, and what the command printed.
+_FAILURE = re.compile(r"FAILED: .*?(\d+)\.so.*\n.*\n([\s\S]*?exit status \d+)$", re.MULTILINE)
 _NO_ROOM = "Make room in the temporary folder, or set TMPDIR to another one."
 
 
@@ -73,9 +75,9 @@ def _build_file(recipe: Recipe, compiler: Compiler, count: int) -> bytes:
     link = _quote([*recipe.link_flags, *compiler.link_flags])
     lines = [
         "rule library",
-        # An N.so or an N.failed appears only when the compiler has exited.
-        f"  command = {command} $in -o $out.tmp {link} > $out.log 2>&1 && mv $out.tmp $out"
-        " || { echo exit status $$? >> $out.log; mv $out.log $out.failed; exit 1; }",
+        # N.so appears only when it is whole. Messages go down a pipe, as the disk may be full.
+        f"  command = {command} $in -o $out.tmp {link} && mv $out.tmp $out"
+        " || { echo exit status $$?; exit 1; }",
         *(f"build {index}.so: library {index}{recipe.suffix}" for index in range(count)),
     ]
     return os.fsencode("\n".join(lines) + "\n")
@@ -125,13 +127,12 @@ def _run(
     finally:
         _stop(process)
     if pending:
-        failed = [path for path in pending if path.with_suffix(".so.failed").exists()]
-        log = failed[0].with_suffix(".so.failed").read_bytes() if failed else output
-        label = pending[(failed or list(pending))[0]].label
-        text = log.decode(errors="replace")
+        source, log = next(iter(pending.values())), output.decode(errors="replace")
+        if failure := _FAILURE.search(log):
+            source, log = sources[int(failure[1])], failure[2]
         raise compiler.error(
-            f"could not compile {label} for {recipe.target}:\n{_excerpt(text)}",
-            _NO_ROOM if re.search("No space left|quota exceeded", text) else "",
+            f"could not compile {source.label} for {recipe.target}:\n{_excerpt(log)}",
+            _NO_ROOM if re.search("No space left|quota exceeded", log) else "",
         )
 
 
