@@ -24,8 +24,8 @@ struct SoftmaxParams {
   int64_t mask_step;
   int64_t first_visible;  // keys that query 0 sees; each later query sees one more
   Dropout::Params dropout;
-  // p ~ 2^((sign * x - max) * rate). Scaling after the subtraction cannot overflow or lose digits.
-  float sign, rate, scale;
+  const float* scale_on_device;  // or null, for the next
+  float scale;
 };
 
 // One row of scores.
@@ -41,11 +41,13 @@ class Keys {
  public:
   Row<S> row;
   Row<S> visible;  // the part of it up to the diagonal
+  float scale;
 
   MK_DEVICE Keys(const Params& p, const Group<S>& group)
       : p_(p),
         at_(p.map.locate(group.own_index())),
-        row(group.row(at_[Params::out_row], group.own_index() < p.grid.rows)) {
+        row(group.row(at_[Params::out_row], group.own_index() < p.grid.rows)),
+        scale(p.scale_on_device ? *p.scale_on_device : p.scale) {
     const int64_t count = p.first_visible + at_[Params::query];
     visible = row.up_to(count < 0 ? 0 : count < row.cols ? count : row.cols);
   }
@@ -53,12 +55,14 @@ class Keys {
   MK_DEVICE auto read_in() const { return visible.read(p_.in + at_[Params::in_offset]); }
   MK_DEVICE auto read_dy() const { return visible.read(p_.dy + at_[Params::dy_offset]); }
 
-  // sign * x, and -inf at hidden keys.
+  // x times the sign of the scale, and -inf at hidden keys. The scale's magnitude is applied after
+  // the maximum is subtracted, where it can neither overflow nor cost digits.
   MK_DEVICE auto scores() const {
+    const float sign = scale > 0 ? 1 : scale < 0 ? -1 : scale;
     const auto x = read_in();
     const auto mask = visible.hold([this](Slot slot) MK_INLINE { return load_mask(slot); });
-    return hold_visible(-infinity, [this, x, mask](Slot slot) MK_INLINE {
-      return hide(x(slot).floats() * p_.sign, mask(slot), slot, -infinity);
+    return hold_visible(-infinity, [this, x, mask, sign](Slot slot) MK_INLINE {
+      return hide(x(slot).floats() * sign, mask(slot), slot, -infinity);
     });
   }
 
@@ -71,7 +75,8 @@ class Keys {
   }
 
   MK_DEVICE Values exponentials(const Values& scores, float max) const {
-    return ((scores - max) * p_.rate).map([](float power) MK_INLINE { return fast_exp2(power); });
+    const float rate = scale == 0 ? 1 : __builtin_fabsf(scale) * log2_e;
+    return ((scores - max) * rate).map([](float power) MK_INLINE { return fast_exp2(power); });
   }
 
   // Writes values(slot) up to the diagonal, and zeros past it.
@@ -156,7 +161,7 @@ struct SoftmaxBackward : RowKernel<S> {
       return weigh(probabilities(slot), dy(slot).floats());
     });
     keys.write([&](auto slot) MK_INLINE {
-      return weigh(probabilities(slot), (dy(slot).floats() - dot) * p.scale);
+      return weigh(probabilities(slot), (dy(slot).floats() - dot) * keys.scale);
     });
   }
 };
@@ -184,7 +189,7 @@ struct SoftmaxDropoutBackward : RowKernel<S> {
 
     if (!(dot - dot == 0)) return keys.write_nan();
     keys.write([&](auto slot) MK_INLINE {
-      return (products(slot) - exponentials(slot) * dot) * (inverse * p.scale);
+      return (products(slot) - exponentials(slot) * dot) * (inverse * keys.scale);
     });
   }
 };

@@ -1,0 +1,111 @@
+"""The schedules that `bench --tune` found best on a device, kept in the cache.
+
+A file is JSON: {"format": 1, "backend": …, "arch": …, "lanes": …, "schedules": {problem: name}}.
+"""
+
+import contextlib
+import json
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from megatron_kernels import jit
+from megatron_kernels.backends.base import Backend, Target
+from megatron_kernels.backends.schedules import Schedule
+
+FORMAT = 1
+_MAX_BYTES = 2**22
+
+_loaded: dict[Path, dict[str, str]] = {}
+_trials: dict[str, Schedule] = {}
+
+
+def path_for(backend: Backend, target: Target) -> Path:
+    return jit.cache_root() / "tuning" / f"{backend.name}-{target.arch}-{target.lanes}.json"
+
+
+def choose(backend: Backend, target: Target, problem: str, valid: Sequence[Schedule]) -> Schedule:
+    """The stored winner for this problem, or else the first of `valid`."""
+    if problem in _trials:
+        return _trials[problem]
+    path = path_for(backend, target)
+    if path not in _loaded:
+        _loaded[path] = _read_or_warn(path, _identity(backend, target))
+    name = _loaded[path].get(problem)
+    # The file only picks from our own list, so nothing in it reaches a compiler.
+    chosen = next((schedule for schedule in valid if str(schedule) == name), None)
+    if name is not None and chosen is None:
+        _warn(path, f"its schedule {name!r} for {problem}, which is not a valid one")
+    return chosen or valid[0]
+
+
+@contextlib.contextmanager
+def trial(problem: str, schedule: Schedule) -> Iterator[None]:
+    _trials[problem] = schedule
+    try:
+        yield
+    finally:
+        del _trials[problem]
+
+
+def store(backend: Backend, target: Target, winners: Mapping[str, Schedule]) -> Path:
+    """Adds to the file. One that cannot be read is kept beside it, with .ignored in its name."""
+    jit.cache_root(create=True)
+    path, identity = path_for(backend, target), _identity(backend, target)
+    try:
+        schedules = _read(path, identity)
+    except ValueError:
+        schedules = {}
+        spare = (path.with_name(f"{path.name}.ignored{n or ''}") for n in range(1000))
+        path.rename(next(name for name in spare if not name.exists()))
+    schedules |= {problem: str(schedule) for problem, schedule in winners.items()}
+    text = json.dumps({**identity, "schedules": dict(sorted(schedules.items()))}, indent=2)
+    jit.write_atomically(path, f"{text}\n".encode())
+    _loaded.pop(path, None)
+    return path
+
+
+def forget() -> None:
+    """Makes the next choice read its file again."""
+    _loaded.clear()
+
+
+def _identity(backend: Backend, target: Target) -> dict[str, object]:
+    return {"format": FORMAT, "backend": backend.name, "arch": target.arch, "lanes": target.lanes}
+
+
+def _read(path: Path, identity: Mapping[str, object]) -> dict[str, str]:
+    """Raises ValueError, with the reason, for a damaged or foreign file."""
+    try:
+        if not path.exists():
+            return {}
+        if not path.is_file() or path.stat().st_size > _MAX_BYTES:
+            raise ValueError("it is not a tuning file")
+        content = json.loads(path.read_bytes())
+    except (OSError, RecursionError, UnicodeError, json.JSONDecodeError) as error:
+        raise ValueError(f"it cannot be read ({error})") from None
+    if not isinstance(content, dict):
+        raise ValueError("it is not a tuning file")
+    for key, expected in identity.items():
+        if content.get(key) != expected:
+            raise ValueError(f"its {key} is {content.get(key)!r}, not {expected!r}")
+    schedules = content.get("schedules")
+    if not isinstance(schedules, dict) or not all(isinstance(s, str) for s in schedules.values()):
+        raise ValueError("its schedules are not names")
+    return schedules
+
+
+def _read_or_warn(path: Path, identity: Mapping[str, object]) -> dict[str, str]:
+    try:
+        return _read(path, identity)
+    except ValueError as reason:
+        _warn(path, f"this file, because {reason}")
+        return {}
+
+
+def _warn(path: Path, what: str) -> None:
+    warnings.warn(
+        f"{path}: ignoring {what}. Run `megatron-kernels bench --tune` to tune again",
+        RuntimeWarning,
+        stacklevel=2,
+    )

@@ -1,0 +1,157 @@
+"""Bias-GELU and SwiGLU. The kernels are in activation.h."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron_kernels.ops.arguments import (
+    address,
+    check_like,
+    check_rows,
+    check_tensor,
+    empty_like,
+    gradient_for,
+    parameter_dtype,
+    working_dtype,
+)
+from megatron_kernels.ops.kernel import Choice, Kernel
+from megatron_kernels.ops.launch import Launch
+from megatron_kernels.ops.operator import define
+
+
+def bias_gelu(x: Tensor, bias: Tensor | None = None, *, approximate: str = "tanh") -> Tensor:
+    """`F.gelu(x + bias)`, by default in the tanh form that Megatron fuses; "none" uses erf."""
+    check_tensor("x", x)
+    if approximate not in ("tanh", "none"):
+        raise ValueError(f'approximate is {approximate!r}, but must be "tanh" or "none"')
+    return activation_forward(x, bias, "GeluTanh" if approximate == "tanh" else "GeluErf")
+
+
+def swiglu(x: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.silu(a) * b`, where a and b are the halves of the last axis of `x + bias`."""
+    check_tensor("x", x)
+    return activation_forward(x, bias, "Silu")
+
+
+_FORWARD = Kernel(
+    "activation_forward",
+    "common/activation.h",
+    "ActivationForward<{0}, {1}, {2}, {3}, {S}>",
+    "Pq P P",
+)
+_BACKWARD = Kernel(
+    "activation_backward",
+    "common/activation.h",
+    "ActivationBackward<{0}, {1}, {2}, {3}, {S}>",
+    "Pq Pq P P",
+)
+_GELU_FORMS = {"GeluTanh": "tanh", "GeluErf": "none"}
+
+
+class ActivationForward(NamedTuple):
+    x: Tensor
+    bias: Tensor | None
+    function: str  # its name in activation.h
+
+    @property
+    def gated(self) -> bool:
+        return self.function == "Silu"
+
+    @property
+    def y_shape(self) -> tuple[int, ...]:
+        return (*self.x.shape[:-1], self.x.shape[-1] // (2 if self.gated else 1))
+
+    def check(self) -> None:
+        check_rows("x", self.x)
+        check_like("bias", self.bias, self.x.shape[-1:])
+        if not self.gated and self.function not in _GELU_FORMS:
+            raise ValueError(f"function is {self.function!r}, not GeluTanh, GeluErf or Silu")
+        if self.gated and self.x.shape[-1] % 2:
+            raise ValueError(f"x has shape {list(self.x.shape)}, but its last size must be even")
+
+    def outputs(self) -> Tensor:
+        return self.x.new_empty(self.y_shape)
+
+    def launch(self, launch: Launch, y: Tensor) -> None:
+        cols = y.shape[-1]
+        launch.run(
+            _FORWARD,
+            "two_inputs" if self.gated else "one_input",
+            self.choices(),
+            y.numel() // cols,
+            cols,
+            *launch.matrix(self.x, self.x.shape[-1]),
+            launch.columns(self.bias),
+            launch.rows(y),
+        )
+
+    def choices(self) -> tuple[Choice, ...]:
+        return self.function, self.gated, self.x.dtype, parameter_dtype(self.x.dtype, self.bias)
+
+    def formula(self) -> Tensor:
+        if self.gated:
+            a, b = self.biased().chunk(2, -1)
+            return F.silu(a) * b
+        return F.gelu(self.biased(), approximate=_GELU_FORMS[self.function])
+
+    def biased(self) -> Tensor:
+        x = self.x.to(working_dtype(self.x.dtype))
+        return x if self.bias is None else x + self.bias.to(x.dtype)
+
+    def save(self, ctx: Any, y: Tensor) -> None:
+        ctx.function = self.function
+        ctx.save_for_backward(self.x, self.bias)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
+        return activation_backward(dy, *ctx.saved_tensors, ctx.function)
+
+
+class ActivationBackward(NamedTuple):
+    dy: Tensor
+    x: Tensor
+    bias: Tensor | None
+    function: str
+
+    def forward(self) -> ActivationForward:
+        return ActivationForward(*self[1:])
+
+    def check(self) -> None:
+        forward = self.forward()
+        forward.check()
+        check_like("dy", self.dy, forward.y_shape, self.x.dtype)
+
+    def outputs(self) -> tuple[Tensor, Tensor]:
+        return empty_like(self.x), gradient_for(self.bias, self.x)
+
+    def launch(self, launch: Launch, dx: Tensor, dbias: Tensor) -> None:
+        forward, cols = self.forward(), self.dy.shape[-1]
+        launch.run(
+            _BACKWARD,
+            "inputs_with_sums",
+            forward.choices(),
+            self.dy.numel() // cols,
+            cols,
+            *launch.matrix(self.dy, cols),
+            *launch.matrix(self.x, self.x.shape[-1]),
+            launch.columns(self.bias),
+            launch.rows(dx),
+            sums=(address(dbias), address(dbias[cols:])) if forward.gated else (address(dbias),),
+        )
+
+    def formula(self) -> tuple[Tensor, Tensor | None]:
+        forward = self.forward()
+        x = forward.biased()
+        dy = self.dy.to(x.dtype)
+        if forward.gated:
+            a, b = x.chunk(2, -1)
+            dx = torch.cat([torch.ops.aten.silu_backward(dy * b, a), dy * F.silu(a)], -1)
+        else:
+            dx = torch.ops.aten.gelu_backward(dy, x, approximate=_GELU_FORMS[self.function])
+        return dx, None if self.bias is None else dx.reshape(-1, x.shape[-1]).sum(0)
+
+
+activation_forward = define(ActivationForward)
+activation_backward = define(ActivationBackward)

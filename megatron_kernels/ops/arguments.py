@@ -1,0 +1,99 @@
+"""Checks and conversions that several ops share. Errors name the argument and what is accepted."""
+
+import functools
+import numbers
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+FP32_MAX = 3.4028234663852886e38
+
+
+def check_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+    if value.is_nested:
+        raise TypeError(f"{name} is a nested tensor, but must be a dense one; pad it first")
+
+
+def check_dtype(name: str, dtype: torch.dtype) -> None:
+    if dtype not in _FLOATS:
+        raise TypeError(f"{name} is {dtype}, but must be bfloat16, float16, float32 or float64")
+
+
+def check_rows(name: str, tensor: Tensor, axes: int = 1) -> None:
+    """A floating-point tensor with at least `axes` axes."""
+    check_dtype(name, tensor.dtype)
+    if tensor.dim() < axes:
+        raise ValueError(f"{name} has shape {list(tensor.shape)}, but needs {axes} or more axes")
+
+
+def check_like(
+    name: str, tensor: Tensor | None, shape: Sequence[int], dtype: torch.dtype | None = None
+) -> None:
+    """An optional tensor of this shape, and of this dtype or else any floating-point one."""
+    if tensor is None:
+        return
+    if dtype is None:
+        check_dtype(name, tensor.dtype)
+    elif tensor.dtype != dtype:
+        raise TypeError(f"{name} is {tensor.dtype}, but must be {dtype}")
+    if tensor.shape != shape:
+        raise ValueError(f"{name} has shape {list(tensor.shape)}, but must have {list(shape)}")
+
+
+def check_broadcasts(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
+    pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
+    if tensor.dim() > len(shape) or any(size != 1 and size != full for size, full in pairs):
+        raise ValueError(
+            f"{name} has shape {list(tensor.shape)}, but must broadcast to {list(shape)}"
+        )
+
+
+def check_range(name: str, value: float, low: float, high: float = FP32_MAX) -> None:
+    if not isinstance(value, float | int | numbers.Real | torch.SymFloat | torch.SymInt):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    if not low <= value <= high:
+        raise ValueError(f"{name} is {value}, but must be from {low:g} to {high:g}")
+
+
+def check_constant(name: str, tensor: Tensor) -> None:
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise ValueError(f"{name} requires a gradient, which this op does not give; detach it")
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Of the arithmetic on a tensor of this dtype."""
+    return torch.float64 if dtype is torch.float64 else torch.float32
+
+
+def parameter_dtype(default: torch.dtype, *parameters: Tensor | None) -> torch.dtype:
+    for parameter in parameters:
+        if parameter is not None:
+            return parameter.dtype
+    return default
+
+
+def in_one_dtype(*parameters: Tensor | None) -> Sequence[Tensor | None]:
+    """A kernel takes all its parameters in one dtype. They are small, and widening is exact."""
+    dtypes = {p.dtype for p in parameters if isinstance(p, Tensor)}
+    if len(dtypes) < 2 or any(dtype not in _FLOATS for dtype in dtypes):
+        return parameters  # the op says what is wrong with them
+    dtype = functools.reduce(torch.promote_types, dtypes)
+    return [p.to(dtype) if isinstance(p, Tensor) else p for p in parameters]
+
+
+def empty_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    return torch.empty_like(tensor, dtype=dtype, memory_format=torch.contiguous_format)
+
+
+def gradient_for(parameter: Tensor | None, beside: Tensor) -> Tensor:
+    """An op cannot return None, so an absent parameter's gradient has no elements."""
+    return beside.new_empty(0) if parameter is None else empty_like(parameter)
+
+
+def address(output: Tensor) -> int:
+    """Null for an output that is not wanted."""
+    return output.data_ptr() if output.numel() else 0

@@ -1,0 +1,136 @@
+"""A kernel template of csrc/common, and its instances: which one a call needs, and how to run it."""
+
+import collections
+import ctypes
+import struct
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from megatron_kernels.backends import Backend, KernelSpec, Target, schedules, tuning
+from megatron_kernels.backends.schedules import Schedule
+from megatron_kernels.errors import BuildError, LaunchError
+from megatron_kernels.ops.prebuild import Request
+
+DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+
+# By backend and kernel name. It shows that a kernel, and not the formula, did the work.
+launch_counts: collections.Counter[tuple[str, str]] = collections.Counter()
+
+Choice = torch.dtype | bool | str  # a template argument
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    name: str
+    header: str
+    template: str  # the C++ type, with {0}, {1}… for the choices and {S} for the schedule
+    fields: str  # of its Params after the grid and the sums, in the notation of `struct`
+
+
+class Problem(NamedTuple):
+    """All that decides which instance runs."""
+
+    kernel: Kernel
+    table: str  # in backends/schedules.py
+    choices: tuple[Choice, ...]
+    sums: int
+    cols: int
+    width: int  # elements in a vector
+    ragged: bool
+
+    @property
+    def span(self) -> int:
+        """Columns that a row's vectors may cover: an odd row can start anywhere in one."""
+        return self.cols + (self.width - 1 if self.cols % self.width else 0)
+
+    def resolve(self, backend: Backend, target: Target) -> tuple[Request, Schedule]:
+        words = [DTYPE_NAMES.get(c) or _word(c) for c in self.choices]  # type: ignore[arg-type]
+        name = "-".join([self.kernel.name, *words, *["ragged"] * self.ragged])
+        default = schedules.default_schedule(target, self.table, self.span, self.ragged)
+        reach = default.cols if default.tier == "resident" else "any"
+        problem = f"{name}/{self.table}/{reach}"
+        valid = schedules.alternatives(target, default, self.sums > 0)
+        schedule = tuning.choose(backend, target, problem, valid)
+        instance = self.kernel.template.format(
+            *words, S=schedule.instance(target, self.width, self.ragged, self.sums)
+        )
+        spec = KernelSpec(f"{name}-{schedule}", self.kernel.header, instance)
+        return Request(backend, target, spec, problem, tuple(valid)), schedule
+
+
+def _word(choice: Choice) -> str:
+    return str(choice).lower() if isinstance(choice, bool) else str(choice)
+
+
+class Instance:
+    """A problem's library, loaded and ready on one device."""
+
+    def __init__(self, backend: Backend, device: torch.device, problem: Problem) -> None:
+        target = backend.target(device)
+        request, schedule = problem.resolve(backend, target)
+        library = backend.load(request.spec, target)
+        library.mk_arguments_size.restype = ctypes.c_int64
+        library.mk_error_text.restype = ctypes.c_char_p
+
+        sums = "P" * (1 + problem.sums) if problem.sums else ""
+        layout = struct.Struct(f"Pq qqqqQ {sums} {problem.kernel.fields} 0q")
+        if layout.size != library.mk_arguments_size():
+            raise BuildError(
+                f"the Python and C++ arguments of {request.spec.label} differ in size. "
+                "Reinstall megatron-kernels, or if you changed one, change the other"
+            )
+
+        self._backend, self._device, self._problem = backend, device, problem
+        self._label, self._library = request.spec.label, library
+        self._pack, self._launch = layout.pack, library.mk_launch
+        self._counted_as = (backend.name, problem.kernel.name)
+        self._max_grid_threads = target.max_grid_threads
+        self._groups = schedule.groups(target)
+        tiles = -(-problem.span // schedule.cols) if schedule.tier == "tiled" else 1
+        self._tiles = divisor(tiles)
+
+        resident = ctypes.c_int64()
+        with backend.device_guard(device) or nullcontext():
+            stream = ctypes.c_void_p(backend.stream(device))
+            self._check(library.mk_prepare(stream, ctypes.byref(resident)))
+        self._persistent_stripes = max(1, resident.value // tiles)
+
+    def run(self, rows: int, sums: Sequence[int], fields: Sequence[float]) -> None:
+        backend, device, cols = self._backend, self._device, self._problem.cols
+        stripes = -(-rows // self._groups)
+        if sums:
+            stripes = min(stripes, self._persistent_stripes)
+            if cols % self._problem.width:  # all rows of a stripe must start alike in a vector
+                stripes = min(rows, max(8, stripes - stripes % 8))
+            partials = torch.empty(len(sums) * stripes * cols, dtype=torch.float32, device=device)
+            sums = (partials.data_ptr(), *sums)
+        stream, limit = backend.stream(device), self._max_grid_threads
+        arguments = self._pack(stream, limit, rows, cols, stripes, *self._tiles, *sums, *fields)
+        guard = backend.device_guard(device)
+        if guard is None:
+            self._check(self._launch(arguments))
+        else:
+            with guard:
+                self._check(self._launch(arguments))
+        launch_counts[self._counted_as] += 1
+
+    def _check(self, error: int) -> None:
+        if error:
+            text = self._library.mk_error_text(error).decode(errors="replace")
+            raise LaunchError(
+                f"cannot run {self._label} on {self._device}: "
+                f"{self._backend.explain_launch_error(text)}"
+            )
+
+
+def divisor(value: int) -> tuple[int, int]:
+    """The fields of a Divisor, in csrc/common/indexing.h."""
+    return value, -(-(2**64) // value) if value > 1 else 0
+
+
+# By backend, device and the fields of a Problem. Clear it after a change of schedule or target.
+instances: dict[tuple[object, ...], Instance] = {}

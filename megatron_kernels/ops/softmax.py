@@ -1,0 +1,282 @@
+"""Scaled softmax, with a mask, the causal rule and dropout. The kernels are in softmax.h."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatron_kernels.ops import dropout
+from megatron_kernels.ops.arguments import (
+    FP32_MAX,
+    check_broadcasts,
+    check_constant,
+    check_like,
+    check_range,
+    check_rows,
+    check_tensor,
+    empty_like,
+    working_dtype,
+)
+from megatron_kernels.ops.kernel import Choice, Kernel
+from megatron_kernels.ops.launch import Launch, row_map, row_map_fields
+from megatron_kernels.ops.operator import define
+
+
+def scaled_masked_softmax(
+    x: Tensor,
+    mask: Tensor | None = None,
+    scale: float | Tensor = 1.0,
+    *,
+    causal: bool = False,
+    dropout_p: float = 0.0,
+) -> Tensor:
+    """`dropout(softmax(x * scale))` over the keys of the last axis that are not hidden.
+
+    True in `mask`, which broadcasts to `x`, hides a key. With `causal`, query i of sq sees keys up
+    to i + sk - sq. Hidden keys get exactly 0, and so does a row with no visible key.
+    """
+    check_tensor("x", x)
+    factor = None
+    if isinstance(scale, Tensor):
+        if scale.dim() or scale.is_complex():
+            raise ValueError(
+                f"scale is a {scale.dtype} tensor of shape {list(scale.shape)}, "
+                "but must be a number or a real 0-d tensor"
+            )
+        check_constant("scale", scale)
+        # Reading a GPU tensor's value here would stall the stream, so the kernel does it.
+        if scale.device == x.device or torch.compiler.is_compiling():
+            scale, factor = 1.0, scale.to(x.device, working_dtype(x.dtype))
+        else:
+            scale = float(scale)
+    seed = dropout.draw_seed("dropout_p", dropout_p, x.device)
+    return softmax_forward(x, mask, scale, causal, dropout_p, seed, factor)[0]
+
+
+_FIELDS = f"{row_map_fields(5)} PPPPP qq {dropout.FIELDS} Pf"
+_FORWARD = Kernel(
+    "softmax_forward", "common/softmax.h", "SoftmaxForward<{0}, {S}, {1}, {2}>", _FIELDS
+)
+_BACKWARD = Kernel("softmax_backward", "common/softmax.h", "SoftmaxBackward<{0}, {S}>", _FIELDS)
+_DROPOUT_BACKWARD = Kernel(
+    "softmax_dropout_backward", "common/softmax.h", "SoftmaxDropoutBackward<{0}, {S}, {1}>", _FIELDS
+)
+# From this width, rows are far enough apart that their order costs nothing in memory.
+_REORDERED_COLS = 1024
+_MAX_ROWS = 2**32  # up to here, a Divisor is exact
+
+
+class SoftmaxForward(NamedTuple):
+    x: Tensor
+    mask: Tensor | None
+    scale: float
+    causal: bool
+    p: float
+    seed: Tensor | None
+    factor: Tensor | None = None  # the scale, if it is a tensor
+
+    def check(self) -> None:
+        x, mask = self.x, self.mask
+        check_rows("x", x, 2 if self.causal else 1)
+        if mask is not None:
+            if mask.dtype not in (torch.bool, torch.uint8):
+                raise TypeError(f"mask is {mask.dtype}, but must be bool or uint8; True hides")
+            check_broadcasts("mask", mask, x.shape)
+        check_range("scale", self.scale, -FP32_MAX)
+        check_like("scale", self.factor, (), working_dtype(x.dtype))
+        dropout.check(self.p, self.seed)
+
+    def outputs(self) -> tuple[Tensor, Tensor]:
+        """y and, with dropout, each row's maximum and 1 / sum."""
+        shape = (0,) if self.seed is None else (*self.x.shape[:-1], 2)
+        return empty_like(self.x), self.x.new_empty(shape, dtype=working_dtype(self.x.dtype))
+
+    def launch(self, launch: Launch, y: Tensor, stats: Tensor) -> None:
+        masked = self.mask is not None
+        choices = (y.dtype, masked, self.seed is not None)
+        self.run(launch, _FORWARD, "masked_softmax" if masked else "softmax", choices, y, stats)
+
+    def run(
+        self,
+        launch: Launch,
+        kernel: Kernel,
+        table: str,
+        choices: tuple[Choice, ...],
+        out: Tensor,
+        stats: Tensor | None = None,
+        dy: Tensor | None = None,
+    ) -> None:
+        """All three kernels take the same arguments."""
+        shape, cols = out.shape, out.shape[-1]
+        x = launch.with_contiguous_rows(self.x)
+        dy = None if dy is None else launch.with_contiguous_rows(dy)
+        mask = None if self.mask is None else self.mask.expand(shape)
+        layout = _layout(shape, self.causal, x.stride(), _strides(mask), _strides(dy))
+        if layout is None:
+            x, mask, dy = (t if t is None else t.contiguous() for t in (x, mask, dy))  # type: ignore[assignment]
+            layout = _layout(shape, self.causal, x.stride(), _strides(mask), _strides(dy))
+        assert layout is not None
+        axes, stride_bits = layout
+        mask_step = 1 if mask is None else mask.stride(-1)
+        launch.note_strides(stride_bits | (mask_step != 1))
+        launch.run(
+            kernel,
+            table,
+            choices,
+            out.numel() // cols,
+            cols,
+            *axes,
+            launch.rows(x),
+            launch.side_rows(mask),
+            launch.rows(dy),
+            launch.rows(out),
+            launch.values(stats),
+            mask_step,
+            cols - shape[-2] + 1 if self.causal else cols,
+            *dropout.fields(launch, self.p, self.seed),
+            launch.values(self.factor),
+            self.scale,
+        )
+
+    def formula(self) -> tuple[Tensor, Tensor | None]:
+        probabilities, stats = self.probabilities()
+        y = dropout.formula(probabilities, self.p, self.seed)
+        return y, None if self.seed is None else stats
+
+    def probabilities(self) -> tuple[Tensor, Tensor]:
+        hidden, scale = self.hidden(), self.scale_tensor()
+        scores = (self.x.to(scale.dtype) * scale.sign()).masked_fill(hidden, -math.inf)
+        largest = scores.amax(-1, keepdim=True)
+        largest = largest.masked_fill(largest == -math.inf, 0)
+        exponentials = ((scores - largest) * scale.abs().masked_fill(scale == 0, 1)).exp()
+        total = exponentials.sum(-1, keepdim=True)
+        inverse = total.reciprocal().masked_fill(total == 0, 0)
+        return (exponentials * inverse).masked_fill(hidden, 0), torch.cat([largest, inverse], -1)
+
+    def hidden(self) -> Tensor:
+        x = self.x
+        hidden = x.new_zeros((), dtype=torch.bool) if self.mask is None else self.mask.bool()
+        if self.causal:
+            queries, keys = x.shape[-2:]
+            hidden = hidden | hidden.new_ones(queries, keys).triu(keys - queries + 1)
+        return hidden
+
+    def scale_tensor(self) -> Tensor:
+        if self.factor is not None:
+            return self.factor
+        return self.x.new_full((), self.scale, dtype=working_dtype(self.x.dtype))
+
+    def save(self, ctx: Any, y: Tensor, stats: Tensor) -> None:
+        ctx.settings = (self.scale, self.causal, self.p)
+        if self.seed is None:
+            ctx.save_for_backward(self.factor, y)
+        else:
+            ctx.save_for_backward(self.factor, self.x, self.mask, self.seed, stats)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor]:
+        scale, causal, p = ctx.settings
+        factor, *saved = ctx.saved_tensors
+        if len(saved) == 1:
+            return (softmax_backward(dy, saved[0], scale, causal, factor),)
+        x, mask, seed, stats = saved
+        return (softmax_dropout_backward(dy, stats, x, mask, scale, causal, p, seed, factor),)
+
+
+class SoftmaxBackward(NamedTuple):
+    dy: Tensor
+    y: Tensor
+    scale: float
+    causal: bool
+    factor: Tensor | None = None
+
+    def like_forward(self) -> SoftmaxForward:
+        return SoftmaxForward(self.y, None, self.scale, self.causal, 0.0, None, self.factor)
+
+    def check(self) -> None:
+        self.like_forward().check()
+        check_like("dy", self.dy, self.y.shape, self.y.dtype)
+
+    def outputs(self) -> Tensor:
+        return empty_like(self.dy)
+
+    def launch(self, launch: Launch, dx: Tensor) -> None:
+        table = "causal_softmax_backward" if self.causal else "softmax_backward"
+        self.like_forward().run(launch, _BACKWARD, table, (dx.dtype,), dx, dy=self.dy)
+
+    def formula(self) -> Tensor:
+        forward = self.like_forward()
+        scale = forward.scale_tensor()
+        probabilities = self.y.to(scale.dtype).masked_fill(forward.hidden(), 0)
+        return _gradient(probabilities, self.dy.to(scale.dtype), scale)
+
+
+class SoftmaxDropoutBackward(NamedTuple):
+    dy: Tensor
+    stats: Tensor
+    x: Tensor
+    mask: Tensor | None
+    scale: float
+    causal: bool
+    p: float
+    seed: Tensor
+    factor: Tensor | None = None
+
+    def forward(self) -> SoftmaxForward:
+        return SoftmaxForward(*self[2:])
+
+    def check(self) -> None:
+        self.forward().check()
+        check_like("dy", self.dy, self.x.shape, self.x.dtype)
+        check_like("stats", self.stats, (*self.x.shape[:-1], 2), working_dtype(self.x.dtype))
+
+    def outputs(self) -> Tensor:
+        return empty_like(self.dy)
+
+    def launch(self, launch: Launch, dx: Tensor) -> None:
+        table, choices = "softmax_dropout_backward", (dx.dtype, self.mask is not None)
+        self.forward().run(launch, _DROPOUT_BACKWARD, table, choices, dx, self.stats, self.dy)
+
+    def formula(self) -> Tensor:
+        forward = self.forward()
+        scale = forward.scale_tensor()
+        dprobabilities = dropout.formula(self.dy.to(scale.dtype), self.p, self.seed)
+        return _gradient(forward.probabilities()[0], dprobabilities, scale)
+
+
+def _gradient(probabilities: Tensor, dprobabilities: Tensor, scale: Tensor) -> Tensor:
+    unseen = probabilities == 0
+    dot = (probabilities * dprobabilities).masked_fill(unseen, 0).sum(-1, keepdim=True)
+    return (probabilities * (dprobabilities - dot) * scale).masked_fill(unseen, 0)
+
+
+def _strides(tensor: Tensor | None) -> tuple[int, ...] | None:
+    return None if tensor is None else tensor.stride()
+
+
+@functools.lru_cache(maxsize=256)
+def _layout(
+    shape: tuple[int, ...], causal: bool, *strides: tuple[int, ...] | None
+) -> tuple[tuple[int, ...], int] | None:
+    """The RowMap for the strides of x, the mask and dy, and those strides or-ed together."""
+    axes, stride_bits, rows = [], 0, 1
+    for axis in reversed(range(len(shape) - 1)):
+        x, mask, dy = (0 if each is None else each[axis] for each in strides)
+        query = int(causal and axis == len(shape) - 2)
+        axes.append((shape[axis], (x, mask, dy, rows, query)))
+        stride_bits |= x | mask | dy if shape[axis] > 1 else 0
+        rows *= shape[axis]
+    if rows > _MAX_ROWS:
+        raise ValueError(f"x has {rows} rows, but may have 2**32 at most; split it")
+    if strides[1] is not None and shape[-1] >= _REORDERED_COLS:
+        # Heads that share a row of the mask run together, so that it is still in cache.
+        axes.sort(key=lambda axis: axis[1][1] != 0 or axis[1][4] != 0)
+    fields = row_map(axes, 5)
+    return None if fields is None else (fields, stride_bits)
+
+
+softmax_forward = define(SoftmaxForward)
+softmax_backward = define(SoftmaxBackward)
+softmax_dropout_backward = define(SoftmaxDropoutBackward)
