@@ -38,8 +38,10 @@ struct GeluErf {
   MK_DEVICE static ValueAndSlope at(float x) {
     const float density = 0.3989422804014327f * fast_exp2(x * x * (-0.5f * log2_e));
     const float t = fast_reciprocal(1 + 0.2316419f * __builtin_fabsf(x));
-    const float tail = density * t *
-        (0.319381530f + t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f))));
+    const float tail =
+        density * t *
+        (0.319381530f +
+         t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f))));
     const float below = x < 0 ? tail : 1 - tail;
     return {x * below, below + x * density};
   }

@@ -22,7 +22,8 @@ class ColumnSums {
   static constexpr int vectors = Count * S::vectors;
   // Groups meet in shared memory at the end, so then every vector needs a place there.
   static constexpr int shared_vectors = S::groups > 1 ? vectors : S::shared_sums;
-  static_assert(S::tier != streamed || S::groups == 1, "streamed sums live in the block's partials");
+  static_assert(S::tier != streamed || S::groups == 1,
+                "streamed sums live in the block's partials");
 
  public:
   // Four floats at a time, with threads side by side: no bank conflicts.
@@ -53,7 +54,8 @@ class ColumnSums {
     if constexpr (S::tier != streamed) {
       each([&](int sum, Slot slot) MK_INLINE {
         Values total = get(sum, slot);
-        for (int other = 1; other < S::groups; ++other) total = total + get_shared(sum, slot, other);
+        for (int other = 1; other < S::groups; ++other)
+          total = total + get_shared(sum, slot, other);
         columns_.store(partials_ + sum * partials_stride_, slot, total);
       });
     }
@@ -89,8 +91,8 @@ class ColumnSums {
   }
 
   MK_DEVICE Pack<float, 4>& quad(int sum, Slot slot, int q, int groups_on) const {
-    return shared_.quads[number(sum, slot) * (S::width / 4) + q]
-                        [thread_index() + groups_on * S::threads];
+    return shared_
+        .quads[number(sum, slot) * (S::width / 4) + q][thread_index() + groups_on * S::threads];
   }
 
   MK_DEVICE Values get_shared(int sum, Slot slot, int groups_on) const {

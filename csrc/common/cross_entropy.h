@@ -49,8 +49,9 @@ struct CrossEntropyForward : RowKernel<S> {
                               MK_INLINE { return own_sum * exp_below<1>({own_max}, max)[0]; };
     row.each_tile([&](const auto& tile) MK_INLINE {
       const auto packs = tile.read(x);
-      const auto logits = [&](auto slot)
-                              MK_INLINE { return tile.clip(packs(slot).floats(), slot, -infinity); };
+      const auto logits = [&](auto slot) MK_INLINE {
+        return tile.clip(packs(slot).floats(), slot, -infinity);
+      };
       float max = own_max;
       tile.each([&](auto slot) MK_INLINE {
         max = logits(slot).fold(Max{}, max);
@@ -103,8 +104,8 @@ struct CrossEntropyBackward : RowKernel<S> {
         dx = exp_below(x(slot).floats(), stats.max) * inverse - p.logits.on_each;
         const uint64_t hit = uint64_t(target) - uint64_t(p.logits.first_word + slot.col);
         if (hit < S::width) {
-          dx = dx - Values::from([&](int j)
-                                     MK_INLINE { return j == int(hit) ? p.logits.on_target : 0.0f; });
+          dx = dx - Values::from(
+                        [&](int j) MK_INLINE { return j == int(hit) ? p.logits.on_target : 0.0f; });
         }
         dx = dx * dloss;
       }

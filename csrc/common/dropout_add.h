@@ -84,10 +84,11 @@ struct DropoutAddBackward : SummingKernel<S, P, 1> {
   MK_DEVICE static void run(const Params& p, typename Base::Shared& shared, int64_t block) {
     const Group<S> group(p.grid, shared.group, block);
     typename Base::Sums sums(p.grid, group, shared.sums, p.sums.partials);
-    group.each_row([&](const Row<S>& row) MK_INLINE { return p.sink.open(row); },
-                   [&](const Row<S>& row, const auto& emit) MK_INLINE {
-                     row.each([&](auto slot) MK_INLINE { emit(slot, Row<S>::Values::all(0), sums); });
-                   });
+    group.each_row(
+        [&](const Row<S>& row) MK_INLINE { return p.sink.open(row); },
+        [&](const Row<S>& row, const auto& emit) MK_INLINE {
+          row.each([&](auto slot) MK_INLINE { emit(slot, Row<S>::Values::all(0), sums); });
+        });
     sums.publish();
   }
 };

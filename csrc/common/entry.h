@@ -51,13 +51,13 @@ int launch_packed(const void* packed) {
 
 // mk_prepare must be called once on each device before mk_launch. It reports how many blocks of
 // the kernel the device runs at once.
-#define MK_EXPORT_KERNEL(...)                                                           \
-  namespace mk {                                                                        \
-  using Exported = __VA_ARGS__;                                                         \
-  MK_EXPORT int64_t mk_arguments_size() { return sizeof(Arguments<Exported>); }         \
-  MK_EXPORT int mk_prepare(void* stream, int64_t* resident_blocks) {                    \
-    return prepare<Exported>(stream, resident_blocks);                                  \
-  }                                                                                     \
+#define MK_EXPORT_KERNEL(...)                                                             \
+  namespace mk {                                                                          \
+  using Exported = __VA_ARGS__;                                                           \
+  MK_EXPORT int64_t mk_arguments_size() { return sizeof(Arguments<Exported>); }           \
+  MK_EXPORT int mk_prepare(void* stream, int64_t* resident_blocks) {                      \
+    return prepare<Exported>(stream, resident_blocks);                                    \
+  }                                                                                       \
   MK_EXPORT int mk_launch(const void* packed) { return launch_packed<Exported>(packed); } \
-  MK_EXPORT const char* mk_error_text(int error) { return error_text(error); }          \
+  MK_EXPORT const char* mk_error_text(int error) { return error_text(error); }            \
   }

@@ -46,7 +46,8 @@ class Group {
   }
 
   // For persistent kernels: calls work(row, fetch(row)) on the rows that are `stripe` modulo
-  // `stripes`. With ragged rows `stripes` is a multiple of the width, so a thread keeps its columns.
+  // `stripes`. With ragged rows `stripes` is a multiple of the width, so a thread keeps its
+  // columns.
   template <class Fetch, class Work>
   MK_DEVICE void each_row(Fetch fetch, Work work) const {
     const int64_t own = id() * grid_.stripes;

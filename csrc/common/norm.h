@@ -152,7 +152,7 @@ struct NormBackward : SummingKernel<S, P, Sink::sums + (Rms ? 1 : 2)> {
         }
       };
 
-      auto means = Floats<Rms ? 1 : 2>::all(0);  // of g * unit, and of g
+      auto means = Floats < Rms ? 1 : 2 > ::all(0);  // of g * unit, and of g
       row.each([&](auto slot) MK_INLINE {
         Values dy, g, unit;
         terms(slot, dy, g, unit);

@@ -91,14 +91,14 @@ class Keys {
 
   // For a row that held NaN or +inf. Its hidden keys are still exactly zero.
   MK_DEVICE void write_nan() const {
-    write([&](Slot slot) MK_INLINE {
-      return hide(Values::all(not_a_number), load_mask(slot), slot, 0);
-    });
+    write([&](Slot slot)
+              MK_INLINE { return hide(Values::all(not_a_number), load_mask(slot), slot, 0); });
   }
 
  private:
   MK_DEVICE Pack<uint8_t, S::width> load_mask(Slot slot) const {
-    if constexpr (Masked) return visible.load(p_.mask + at_[Params::mask_offset], slot, p_.mask_step);
+    if constexpr (Masked)
+      return visible.load(p_.mask + at_[Params::mask_offset], slot, p_.mask_step);
     return {};
   }
 
@@ -154,8 +154,9 @@ struct SoftmaxBackward : RowKernel<S> {
     const Keys<T, S, false> keys(p, group);
     const auto y = keys.read_in();
     const auto dy = keys.read_dy();
-    const auto probabilities = [&](auto slot)
-                                   MK_INLINE { return keys.visible.clip(y(slot).floats(), slot, 0); };
+    const auto probabilities = [&](auto slot) MK_INLINE {
+      return keys.visible.clip(y(slot).floats(), slot, 0);
+    };
 
     const float dot = group.reduce(Sum{}, keys.visible, [&](auto slot) MK_INLINE {
       return weigh(probabilities(slot), dy(slot).floats());

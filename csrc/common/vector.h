@@ -39,14 +39,14 @@ struct Floats {
   }
 };
 
-#define MK_ELEMENTWISE(op)                                                    \
-  template <int N>                                                            \
-  MK_DEVICE Floats<N> operator op(const Floats<N>& a, const Floats<N>& b) {   \
-    return Floats<N>::from([&](int j) MK_INLINE { return a[j] op b[j]; });    \
-  }                                                                           \
-  template <int N>                                                            \
-  MK_DEVICE Floats<N> operator op(const Floats<N>& a, float b) {              \
-    return Floats<N>::from([&](int j) MK_INLINE { return a[j] op b; });       \
+#define MK_ELEMENTWISE(op)                                                  \
+  template <int N>                                                          \
+  MK_DEVICE Floats<N> operator op(const Floats<N>& a, const Floats<N>& b) { \
+    return Floats<N>::from([&](int j) MK_INLINE { return a[j] op b[j]; });  \
+  }                                                                         \
+  template <int N>                                                          \
+  MK_DEVICE Floats<N> operator op(const Floats<N>& a, float b) {            \
+    return Floats<N>::from([&](int j) MK_INLINE { return a[j] op b; });     \
   }
 MK_ELEMENTWISE(+)
 MK_ELEMENTWISE(-)

@@ -31,7 +31,8 @@ int prepare(void*, int64_t* resident_blocks) {
     error = cudaFuncSetAttribute(&kernel<K>, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);
   }
   if (!error) {
-    error = cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, &kernel<K>, K::block_threads, bytes);
+    error =
+        cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, &kernel<K>, K::block_threads, bytes);
   }
   *resident_blocks = int64_t(processors) * (each > 0 ? each : 1);
   return error;

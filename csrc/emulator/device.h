@@ -23,9 +23,8 @@ constexpr int blocks_per_processor = 2;
 
 template <class A, class B>
 Error launch(void (*kernel)(A, B), dim3 grid, dim3 block, void** arguments, size_t shared_bytes) {
-  return run_grid(grid.x, block.x, shared_bytes, [&] {
-    kernel(*static_cast<A*>(arguments[0]), *static_cast<B*>(arguments[1]));
-  });
+  return run_grid(grid.x, block.x, shared_bytes,
+                  [&] { kernel(*static_cast<A*>(arguments[0]), *static_cast<B*>(arguments[1])); });
 }
 
 inline Error answer(int* where, int value) {

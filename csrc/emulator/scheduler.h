@@ -1,7 +1,8 @@
 // Runs a grid on the CPU: blocks one after another, a fiber for each thread.
 //
 // Each warp runs alone up to its next barrier, and the order of the warps alternates between
-// blocks and between launches. A missing barrier therefore changes the result, as it could on a GPU.
+// blocks and between launches. A missing barrier therefore changes the result, as it could on a
+// GPU.
 #pragma once
 
 #include <pthread.h>

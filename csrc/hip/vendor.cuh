@@ -8,7 +8,9 @@
 
 namespace mk {
 
-MK_DEVICE float shuffle_xor(float value, int distance) { return __shfl_xor(value, distance, lanes); }
+MK_DEVICE float shuffle_xor(float value, int distance) {
+  return __shfl_xor(value, distance, lanes);
+}
 
 MK_DEVICE uint32_t pack_bf16(float low, float high) {
   return round_to_bf16(low) | round_to_bf16(high) << 16;

@@ -60,7 +60,8 @@ int prepare(void* stream, int64_t* resident_blocks) {
   return catching([&] {
     // SYCL has no portable occupancy query. A compute unit of an Intel GPU is a vector engine,
     // which runs eight sub-groups at once.
-    const int64_t units = queue_at(stream).get_device().get_info<sycl::info::device::max_compute_units>();
+    const int64_t units =
+        queue_at(stream).get_device().get_info<sycl::info::device::max_compute_units>();
     *resident_blocks = (units * 8 * lanes + K::block_threads - 1) / K::block_threads;
   });
 }

@@ -40,12 +40,14 @@ _FORWARD = Kernel(
     "common/activation.h",
     "ActivationForward<{0}, {1}, {2}, {3}, {S}>",
     "Pq P P",
+    "gated",
 )
 _BACKWARD = Kernel(
     "activation_backward",
     "common/activation.h",
     "ActivationBackward<{0}, {1}, {2}, {3}, {S}>",
     "Pq Pq P P",
+    "gated",
 )
 _GELU_FORMS = {"GeluTanh": "tanh", "GeluErf": "none"}
 

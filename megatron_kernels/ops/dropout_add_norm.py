@@ -67,12 +67,14 @@ _FORWARD = Kernel(
     "common/dropout_add.h",
     "NormForward<DropoutAddSource<{0}, {1}, {2}>, {1}, {3}, {S}, {4}>",
     f"{SOURCE_FIELDS} {AFFINE_FIELDS} PPPf",
+    "rms",
 )
 _BACKWARD = Kernel(
     "dropout_add_norm_backward",
     "common/dropout_add.h",
     "NormBackward<DropoutAddSink<{0}, {2}>, {2}, {1}, {3}, {S}, {4}, false>",
     f"{SINK_FIELDS} {AFFINE_FIELDS} Pq Pq PP",
+    "rms",
 )
 
 

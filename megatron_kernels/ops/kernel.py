@@ -29,6 +29,12 @@ class Kernel:
     header: str
     template: str  # the C++ type, with {0}, {1}… for the choices and {S} for the schedule
     fields: str  # of its Params after the grid and the sums, in the notation of `struct`
+    flags: str = ""  # a word for each choice that is True or False, for the library's label
+
+    def label(self, choices: Sequence[Choice]) -> str:
+        flags = iter(self.flags.split())
+        words = [next(flags) * c if isinstance(c, bool) else _word(c) for c in choices]
+        return "-".join(filter(None, [self.name, *words]))
 
 
 class Problem(NamedTuple):
@@ -48,22 +54,24 @@ class Problem(NamedTuple):
         return self.cols + (self.width - 1 if self.cols % self.width else 0)
 
     def resolve(self, backend: Backend, target: Target) -> tuple[Request, Schedule]:
-        words = [DTYPE_NAMES.get(c) or _word(c) for c in self.choices]  # type: ignore[arg-type]
-        name = "-".join([self.kernel.name, *words, *["ragged"] * self.ragged])
+        name = self.kernel.label(self.choices) + "-ragged" * self.ragged
         default = schedules.default_schedule(target, self.table, self.span, self.ragged)
         reach = default.cols if default.tier == "resident" else "any"
         problem = f"{name}/{self.table}/{reach}"
         valid = schedules.alternatives(target, default, self.sums > 0)
         schedule = tuning.choose(backend, target, problem, valid)
         instance = self.kernel.template.format(
-            *words, S=schedule.instance(target, self.width, self.ragged, self.sums)
+            *map(_word, self.choices),
+            S=schedule.instance(target, self.width, self.ragged, self.sums),
         )
         spec = KernelSpec(f"{name}-{schedule}", self.kernel.header, instance)
         return Request(backend, target, spec, problem, tuple(valid)), schedule
 
 
 def _word(choice: Choice) -> str:
-    return str(choice).lower() if isinstance(choice, bool) else str(choice)
+    if isinstance(choice, torch.dtype):
+        return DTYPE_NAMES[choice]
+    return str(choice).lower() if isinstance(choice, bool) else choice
 
 
 class Instance:

@@ -93,12 +93,14 @@ _FORWARD = Kernel(
     "common/norm.h",
     "NormForward<PlainSource<{0}>, {1}, {2}, {S}, {3}>",
     f"Pq {AFFINE_FIELDS} PPPf",
+    "rms",
 )
 _BACKWARD = Kernel(
     "norm_backward",
     "common/norm.h",
     "NormBackward<PlainSink<{0}>, {1}, {2}, {3}, {S}, {4}, {5}>",
     f"P {AFFINE_FIELDS} Pq Pq PP",
+    "rms from_output",
 )
 _LEAST_WEIGHT = 1e-6  # as in norm.h
 

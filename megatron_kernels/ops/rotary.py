@@ -33,7 +33,11 @@ def rotary_embedding(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 _KERNEL = Kernel(
-    "rotary", "common/rotary.h", "Rotary<{0}, {1}, {S}, {2}>", f"{row_map_fields(3)} PPPP q"
+    "rotary",
+    "common/rotary.h",
+    "Rotary<{0}, {1}, {S}, {2}>",
+    f"{row_map_fields(3)} PPPP q",
+    "transposed",
 )
 
 

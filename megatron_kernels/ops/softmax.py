@@ -57,11 +57,19 @@ def scaled_masked_softmax(
 
 _FIELDS = f"{row_map_fields(5)} PPPPP qq {dropout.FIELDS} Pf"
 _FORWARD = Kernel(
-    "softmax_forward", "common/softmax.h", "SoftmaxForward<{0}, {S}, {1}, {2}>", _FIELDS
+    "softmax_forward",
+    "common/softmax.h",
+    "SoftmaxForward<{0}, {S}, {1}, {2}>",
+    _FIELDS,
+    "masked dropout",
 )
 _BACKWARD = Kernel("softmax_backward", "common/softmax.h", "SoftmaxBackward<{0}, {S}>", _FIELDS)
 _DROPOUT_BACKWARD = Kernel(
-    "softmax_dropout_backward", "common/softmax.h", "SoftmaxDropoutBackward<{0}, {S}, {1}>", _FIELDS
+    "softmax_dropout_backward",
+    "common/softmax.h",
+    "SoftmaxDropoutBackward<{0}, {S}, {1}>",
+    _FIELDS,
+    "masked",
 )
 # From this width, rows are far enough apart that their order costs nothing in memory.
 _REORDERED_COLS = 1024
