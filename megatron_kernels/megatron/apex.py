@@ -1,0 +1,156 @@
+"""The names that the forks import from apex, in plain torch, for a machine without apex.
+
+They are offered to a fork only. megatron-core would take any `apex` as a reason to drop its own
+torch paths for ones that support less.
+"""
+
+import importlib
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from megatron_kernels.megatron import importing, patching
+from megatron_kernels.megatron.optimizers import FusedAdam, FusedSGD
+from megatron_kernels.megatron.patching import StandIn
+
+_CHUNK = 65536  # apex passes this to each op; ours have no use for it
+Tensors = Sequence[torch.Tensor]
+
+
+def multi_tensor_applier(op: Callable[..., Any], flag: torch.Tensor, *args: Any) -> Any:
+    return op(_CHUNK, flag, *args)
+
+
+@torch.no_grad()
+def multi_tensor_l2norm(
+    chunk: int, flag: torch.Tensor, lists: Sequence[Tensors], per_tensor: bool = False
+) -> tuple[torch.Tensor, torch.Tensor]:
+    each = _norms(lists[0], 2, flag)
+    total = torch.linalg.vector_norm(each).reshape(1)
+    _raise_flag(flag, total)
+    return total, each if per_tensor else each.new_empty(0)
+
+
+@torch.no_grad()
+def multi_tensor_scale(
+    chunk: int, flag: torch.Tensor, lists: Sequence[Tensors], scale: float
+) -> None:
+    sources, destinations = (list(each) for each in lists)
+    if not sources:
+        return
+    _raise_flag(flag, _norms(sources, float("inf"), flag))
+    if scale != 1 and sources[0].dtype.itemsize > destinations[0].dtype.itemsize:
+        # Narrowing first could overflow on a value that the scale brings into range.
+        sources, scale = list(torch._foreach_mul(sources, scale)), 1
+    if any(a is not b for a, b in zip(sources, destinations, strict=True)):
+        torch._foreach_copy_(destinations, sources)
+    if scale != 1:
+        torch._foreach_mul_(destinations, scale)
+
+
+def _norms(tensors: Tensors, order: float, flag: torch.Tensor) -> torch.Tensor:
+    if not tensors:
+        return torch.zeros(0, device=flag.device)
+    filled = [t if t.numel() else t.new_zeros(1) for t in tensors]
+    return torch.stack(torch._foreach_norm(filled, order, dtype=torch.float32))
+
+
+def _raise_flag(flag: torch.Tensor, values: torch.Tensor) -> None:
+    flag.masked_fill_(~values.isfinite().all(), 1)
+
+
+@torch.no_grad()
+def accumulate_weight_gradient(x: torch.Tensor, dy: torch.Tensor, main_grad: torch.Tensor) -> None:
+    x, dy = (t.reshape(-1, t.shape[-1]).to(main_grad.dtype) for t in (x, dy))
+    main_grad.addmm_(dy.t(), x)
+
+
+class FusedLayerNormAffineFunction:
+    """Runs only when the `norm` patch is off, so it is torch's."""
+
+    @staticmethod
+    def forward(
+        x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, shape: torch.Size, eps: float
+    ) -> torch.Tensor:
+        return F.layer_norm(x, shape, weight.to(x.dtype), bias.to(x.dtype), eps).to(weight.dtype)
+
+    @classmethod
+    def apply(cls, *args: Any) -> torch.Tensor:
+        return cls.forward(*args[:5])  # a sixth asks to save memory
+
+
+class MixedFusedRMSNorm(torch.nn.RMSNorm):
+    def __init__(
+        self,
+        normalized_shape: int,
+        eps: float = 1e-5,
+        *,
+        memory_efficient: bool = False,
+        sequence_parallel: bool = False,
+    ) -> None:
+        super().__init__(normalized_shape, eps)
+        self.memory_efficient = memory_efficient
+        # apex drops this flag, and the weight's gradient is then never summed over the ranks.
+        self.weight.sequence_parallel = sequence_parallel  # type: ignore[attr-defined]
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        y = F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
+        return y.to(self.weight.dtype)
+
+
+_NORMS = {
+    "FusedLayerNormAffineFunction": FusedLayerNormAffineFunction,
+    "MixedFusedRMSNorm": MixedFusedRMSNorm,
+}
+_SUBMODULES: dict[str, Mapping[str, object]] = {
+    "apex.optimizers": {"FusedAdam": FusedAdam, "FusedSGD": FusedSGD},
+    "apex.multi_tensor_apply": {"multi_tensor_applier": multi_tensor_applier},
+    "apex.normalization": _NORMS,
+    "apex.normalization.fused_layer_norm": _NORMS,
+}
+_AMP_C = {"multi_tensor_l2norm": multi_tensor_l2norm, "multi_tensor_scale": multi_tensor_scale}
+_WEIGHT_GRADIENT = dict.fromkeys(
+    ("wgrad_gemm_accum_fp32", "wgrad_gemm_accum_fp16"), accumulate_weight_gradient
+)
+
+
+def _package() -> Mapping[str, object]:
+    for name in _SUBMODULES:
+        importlib.import_module(name)
+    # DeepSpeed looks for apex once, on import. What it found decides whether ZeRO accepts the
+    # optimizer, and the layout of an fp16 checkpoint.
+    zero = sys.modules.get("deepspeed.runtime.zero.utils")
+    if getattr(zero, "is_zero_supported_optimizer", None):
+        zero.ZERO_SUPPORTED_OPTIMIZERS.append(FusedAdam)  # type: ignore[union-attr]
+    engine = sys.modules.get("deepspeed.runtime.engine")
+    if getattr(engine, "APEX_INSTALLED", None) is False:
+        vars(engine).update(apex=sys.modules["apex"], APEX_INSTALLED=True)
+    return {}
+
+
+def _apex_is_ours() -> bool:
+    return importing.is_supplied("apex")
+
+
+def _amp_c_is_wanted() -> bool:
+    if not patching.fork_on_path():
+        return False
+    importlib.import_module("apex")
+    if not _apex_is_ours():
+        # Its optimizers would find our amp_C, and fail on the first name that it lacks.
+        patching.warn("the installed apex was built without amp_C; uninstall it, or rebuild it")
+    return _apex_is_ours()
+
+
+PATCHES = (
+    StandIn("apex", "apex", _package),
+    *(
+        StandIn("apex", name, dict(names).copy, _apex_is_ours)
+        for name, names in _SUBMODULES.items()
+    ),
+    StandIn("apex", "amp_C", lambda: _AMP_C, _amp_c_is_wanted),
+    StandIn("apex", "fused_weight_gradient_mlp_cuda", lambda: _WEIGHT_GRADIENT),
+)

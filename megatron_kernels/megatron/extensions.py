@@ -1,0 +1,130 @@
+"""Megatron's and apex's compiled extension modules, with their signatures, on our kernels."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor
+
+from megatron_kernels.megatron.patching import StandIn
+from megatron_kernels.ops.norm import norm_backward, norm_forward
+from megatron_kernels.ops.softmax import softmax_backward, softmax_forward
+
+Scale = float | Tensor  # the forks pass a 0-d CPU tensor, often of integers
+Shape = Sequence[int]
+
+
+def _causal_forward(x: Tensor, scale: Scale) -> Tensor:
+    return softmax_forward(x, None, float(scale), True, 0.0, None)[0]
+
+
+def _causal_backward(dy: Tensor, y: Tensor, scale: Scale) -> Tensor:
+    return softmax_backward(dy, y, float(scale), True)
+
+
+def _masked_forward(x: Tensor, mask: Tensor | None, scale: Scale) -> Tensor:
+    return softmax_forward(x, mask, float(scale), False, 0.0, None)[0]
+
+
+def _masked_backward(dy: Tensor, y: Tensor, scale: Scale) -> Tensor:
+    return softmax_backward(dy, y, float(scale), False)
+
+
+def _rows(x: Tensor, shape: Shape) -> Tensor:
+    """x with the normalised axes merged into one."""
+    leading = x.dim() - len(shape)
+    if leading < 0 or tuple(x.shape[leading:]) != tuple(shape):
+        raise ValueError(f"normalized_shape is {tuple(shape)}; it must end {tuple(x.shape)}")
+    return x if len(shape) == 1 else x.reshape(*x.shape[:leading], math.prod(shape))
+
+
+def _flat(parameter: Tensor | None) -> Tensor | None:
+    return None if parameter is None else parameter.flatten()
+
+
+def _shaped(result: Tensor, shape: Shape) -> Tensor:
+    # Megatron's pipeline schedule refuses an output that is a view.
+    return result if result.shape == tuple(shape) else result.view(tuple(shape)).clone()
+
+
+def _norm_forward(
+    x: Tensor, shape: Shape, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool
+) -> list[Tensor]:
+    dtype = x.dtype if weight is None else weight.dtype
+    y, mean, rstd = norm_forward(
+        _rows(x, shape), _flat(weight), _flat(bias), eps, rms, False, dtype
+    )
+    return [_shaped(y, x.shape), *(each.flatten() for each in ((rstd,) if rms else (mean, rstd)))]
+
+
+def _norm_backward(
+    dy: Tensor,
+    mean: Tensor | None,
+    rstd: Tensor,
+    saved: Tensor,
+    shape: Shape,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    rms: bool,
+    from_output: bool,
+) -> list[Tensor]:
+    dx, dweight, dbias = norm_backward(
+        *(_rows(dy, shape), _rows(saved, shape), mean, rstd, _flat(weight), _flat(bias)),
+        *(eps, rms, False, from_output, saved.dtype),
+    )
+    pairs = ((dx, saved), (dweight, weight), (dbias, bias))
+    return [_shaped(gradient, of.shape) for gradient, of in pairs if of is not None]
+
+
+def _layer_norm(x: Tensor, shape: Shape, w: Tensor, bias: Tensor, eps: float) -> list[Tensor]:
+    return _norm_forward(x, shape, w, bias, eps, rms=False)
+
+
+def _rms_norm(x: Tensor, shape: Shape, w: Tensor, eps: float) -> list[Tensor]:
+    return _norm_forward(x, shape, w, None, eps, rms=True)
+
+
+_MASKED = {"forward": _masked_forward, "backward": _masked_backward}
+# `me` is apex's memory_efficient: `x` is then the output. Older versions of apex do not pass it.
+_LAYER_NORM = {
+    "forward_affine": _layer_norm,
+    "backward_affine": lambda dy, mean, rstd, x, shape, w, bias, eps, me=False: _norm_backward(
+        dy, mean, rstd, x, shape, w, bias, eps, False, me
+    ),
+}
+_MODULES: dict[str, Mapping[str, object]] = {
+    "scaled_upper_triang_masked_softmax_cuda": {
+        "forward": _causal_forward,
+        "backward": _causal_backward,
+    },
+    # Callers require their sizes to be multiples of get_batch_per_block.
+    "scaled_masked_softmax_cuda": {**_MASKED, "get_batch_per_block": lambda sq, sk, b, np: 1},
+    "generic_scaled_masked_softmax_cuda": _MASKED,
+    "scaled_softmax_cuda": {
+        "forward": lambda x, scale: _masked_forward(x, None, scale),
+        "backward": _masked_backward,
+    },
+    "fused_mix_prec_layer_norm_cuda": _LAYER_NORM,
+    "fused_layer_norm_cuda": {
+        **_LAYER_NORM,
+        "forward": lambda x, shape, eps: _norm_forward(x, shape, None, None, eps, False),
+        "forward_affine_mixed_dtypes": _layer_norm,
+        "backward": lambda dy, mean, rstd, x, shape, eps, me=False: _norm_backward(
+            dy, mean, rstd, x, shape, None, None, eps, False, me
+        )[0],
+        "rms_forward": lambda x, shape, eps: _norm_forward(x, shape, None, None, eps, True),
+        "rms_forward_affine": _rms_norm,
+        "rms_forward_affine_mixed_dtypes": _rms_norm,
+        "rms_backward": lambda dy, rstd, x, shape, eps, me=False: _norm_backward(
+            dy, None, rstd, x, shape, None, None, eps, True, me
+        )[0],
+        "rms_backward_affine": lambda dy, rstd, x, shape, w, eps, me=False: _norm_backward(
+            dy, None, rstd, x, shape, w, None, eps, True, me
+        ),
+    },
+}
+
+PATCHES = tuple(
+    StandIn("extensions", module, dict(names).copy, offered=lambda: True, shadows=True)
+    for module, names in _MODULES.items()
+)

@@ -1,0 +1,71 @@
+"""Hooks into `import`: act on a module as soon as it has run, or supply one that is missing."""
+
+import importlib.util
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+_SUPPLIED = "supplied by megatron_kernels"
+
+
+class Finder(MetaPathFinder):
+    """Goes first on sys.meta_path, and leaves alone every name that it was not given."""
+
+    def __init__(self) -> None:
+        self.after_import: dict[str, Callable[[ModuleType], None]] = {}
+        # Given whether a real module exists, each returns a loader, or None to stand aside.
+        self.suppliers: dict[str, Callable[[bool], Loader | None]] = {}
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in self.after_import and name not in self.suppliers:
+            return None
+        others = [f for f in sys.meta_path if f is not self and hasattr(f, "find_spec")]
+        spec = next(filter(None, (f.find_spec(name, path, target) for f in others)), None)
+        if name in self.suppliers:
+            # A bare folder of that name, such as apex's sources beside the script, is no module.
+            loader = self.suppliers[name](spec is not None and spec.origin is not None)
+            if loader is not None:
+                return ModuleSpec(name, loader, origin=_SUPPLIED, is_package=True)
+        if spec is not None and spec.loader is not None and name in self.after_import:
+            spec.loader = _NotifyingLoader(spec.loader, self.after_import[name])
+        return spec
+
+
+class SupplyingLoader(Loader):
+    def __init__(self, contents: Callable[[], Mapping[str, object]]) -> None:
+        self._contents = contents
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module).update(self._contents())
+
+
+class _NotifyingLoader(Loader):
+    def __init__(self, loader: Loader, notify: Callable[[ModuleType], None]) -> None:
+        self._loader, self._notify = loader, notify
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_loader"), name)
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType | None:
+        return self._loader.create_module(spec)
+
+    def exec_module(self, module: ModuleType) -> None:
+        assert module.__spec__ is not None
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        self._notify(module)
+
+
+def is_supplied(name: str) -> bool:
+    spec = getattr(sys.modules.get(name), "__spec__", None)
+    return spec is not None and spec.origin == _SUPPLIED
+
+
+def exists(name: str) -> bool:
+    """Whether a top-level module could be imported."""
+    return sys.modules.get(name) is not None or importlib.util.find_spec(name) is not None
