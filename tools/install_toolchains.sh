@@ -9,8 +9,9 @@
 set -euo pipefail
 
 readonly ALL=(nvcc hip sycl ocloc mpich)
-root=${MEGATRON_KERNELS_TOOLCHAINS:-${XDG_DATA_HOME:-$HOME/.local/share}/megatron_kernels/toolchains}
-root=$(realpath -m "${root/#\~/$HOME}")
+read -r root <<< "${MEGATRON_KERNELS_TOOLCHAINS:-}"  # drops stray spaces, as the package does
+root=${root:-${XDG_DATA_HOME:-$HOME/.local/share}/megatron_kernels/toolchains}
+root=$(realpath -m "${root/#\~/"$HOME"}")
 
 say() { echo "install_toolchains: $*" >&2; }
 die() { say "$*"; exit 1; }
@@ -52,10 +53,6 @@ from_sid() {
 }
 
 install_nvcc() {
-  if type -P nvcc > /dev/null; then
-    say "using $(type -P nvcc)"
-    return
-  fi
   from_conda "$root/cuda" cuda-version=13.0 cuda-nvcc-impl cuda-cudart-static
 }
 
@@ -101,12 +98,15 @@ done
 
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
+declare -A folders=([nvcc]=cuda [hip]=rocm [sycl]=sycl [ocloc]=ocloc [mpich]=mpich)
 mkdir -p "$root/.installed"
 for component in "${components[@]}"; do
   # The stamp is the recipe itself, written last: an edited or interrupted one is run again.
   recipe=$(declare -f "install_$component")
   stamp=$root/.installed/$component
-  if [[ -f $stamp && $(< "$stamp") == "$recipe" ]]; then
+  if [[ $component == nvcc ]] && type -P nvcc > /dev/null; then
+    say "using $(type -P nvcc)"
+  elif [[ -d $root/${folders[$component]} && -f $stamp && $(< "$stamp") == "$recipe" ]]; then
     say "$component is up to date"
   else
     say "installing $component in $root"
