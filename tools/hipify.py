@@ -26,7 +26,7 @@ def generate() -> dict[Path, str]:
 
 def _hipify(source: Path) -> str:
     # On a copy, since hipify writes beside its input.
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
         copy = shutil.copy(source, folder)
         results = hipify_python.hipify(
             project_directory=folder,
@@ -34,10 +34,9 @@ def _hipify(source: Path) -> str:
             extra_files=[copy],
             hipify_extra_files_only=True,
             is_pytorch_extension=True,
+            show_progress=False,
         )
-        (result,) = results.values()
-        lines = Path(result.hipified_path).read_text().splitlines(keepends=True)
-    text = "".join(lines)
+        text = Path(results[copy].hipified_path).read_text()
     text = text[text.index(source.read_text().splitlines()[0]) :]  # hipify's own banner goes
     banner = f"// Generated from csrc/cuda/{source.name} by tools/hipify.py. Do not edit.\n"
     return banner + text.replace('#include "cuda/', '#include "hip/')
