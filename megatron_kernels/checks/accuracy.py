@@ -1,0 +1,143 @@
+"""How a result is judged: against fp64, with at most twice the error of eager torch.
+
+A fixed tolerance would be blind: at 2048 keys, a softmax of zeros is within 0.05 of the truth.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatron_kernels.backends import backend_for
+from megatron_kernels.checks.cases import Case, as_tuple, trainable
+from megatron_kernels.checks.workloads import DROPOUT_P, Inputs
+from megatron_kernels.ops import dropout, launch_counts
+from megatron_kernels.ops.arguments import working_dtype
+
+_CPU = torch.device("cpu")  # references run there: some GPUs have no fp64
+
+
+class Finding(NamedTuple):
+    tensor: str
+    error: float
+    bound: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.bound
+
+
+def row_error(actual: Tensor, exact: Tensor, least_scale: float = 0.0) -> float:
+    """The largest error, as a fraction of the largest magnitude in its row."""
+    if exact.numel() == 0:
+        return 0.0
+    least_scale = max(least_scale, torch.finfo(actual.dtype).tiny)
+    scale = exact.abs().amax(-1, keepdim=True).clamp(min=least_scale)
+    errors = (actual.to(exact.device).double() - exact).abs() / scale
+    return float(errors.nan_to_num(math.inf, math.inf).max())
+
+
+def rounding_floor(dtype: torch.dtype) -> float:
+    """What is allowed even where eager torch happens to be exact."""
+    return max(torch.finfo(dtype).eps, 16 * torch.finfo(torch.float32).eps)
+
+
+def check(
+    case: Case,
+    device: torch.device,
+    seed: int = 0,
+    inputs: Inputs | None = None,
+    grads: Sequence[Tensor] | None = None,
+) -> list[Finding]:
+    """Runs a case forward and backward, and judges each output and gradient."""
+    make = case.maker(device, seed)
+    inputs = inputs or case.workload.inputs(make)
+    backend = backend_for(device)
+    launches = _launches(backend.name)
+    with _seeded(device, seed), _poisoned():
+        outputs = case.forward(inputs)
+        grads = grads or [make.normal(tuple(y.shape), y.dtype) for y in outputs]
+        given = [t.detach().clone() for t in (*inputs.values(), *grads)]
+        actual = [*outputs, *torch.autograd.grad(outputs, list(trainable(inputs).values()), grads)]
+    with _seeded(device, seed):
+        bits = dropout.draw_seed("p", DROPOUT_P * case.workload.drops, device)
+
+    exact = _reference(case, inputs, grads, bits, exact=True)
+    eager = _reference(case, inputs, grads, bits, exact=False)
+    names = [*["y", "total"][: len(outputs)], *(f"d{name}" for name in trainable(inputs))]
+    findings = []
+    for name, ours, theirs, truth in zip(names, actual, eager, exact, strict=True):
+        ours, floor = ours.detach(), rounding_floor(ours.dtype)
+        if case.workload.name.endswith("from_output") and name != "y":
+            # These start from the rounded y: that error is given up, on top of eager's own.
+            floor += 2 * rounding_floor(outputs[0].dtype)
+        bound = max(2 * row_error(theirs.to(ours.dtype), truth), floor)
+        findings.append(Finding(name, row_error(ours, truth), bound))
+
+    if not all(map(torch.equal, given, (*inputs.values(), *grads))):
+        findings.append(Finding("an input was modified", math.inf, 0))
+    if backend.compiled and math.prod(case.shape) and _launches(backend.name) < launches + 2:
+        findings.append(Finding(f"no {backend.name} kernel ran", math.inf, 0))
+    return findings
+
+
+def worst(findings: Sequence[Finding]) -> Finding:
+    return max(findings, key=lambda f: f.error / f.bound if f.bound else math.inf)
+
+
+def _reference(
+    case: Case, inputs: Inputs, grads: Sequence[Tensor], bits: Tensor | None, exact: bool
+) -> list[Tensor]:
+    def copy(tensor: Tensor) -> Tensor:
+        moved = tensor.detach().to(_CPU)
+        moved = moved.double() if exact and moved.is_floating_point() else moved
+        return moved.requires_grad_(tensor.requires_grad)
+
+    def drop(values: Tensor) -> Tensor:
+        wide = values.to(working_dtype(values.dtype))
+        return dropout.formula(wide, DROPOUT_P, bits if bits is None else copy(bits)).to(
+            values.dtype
+        )
+
+    copies = {name: copy(tensor) for name, tensor in inputs.items()}
+    outputs = as_tuple(case.workload.eager(drop, **copies))
+    incoming = [grad.to(_CPU).to(y.dtype) for grad, y in zip(grads, outputs, strict=True)]
+    gradients = torch.autograd.grad(outputs, list(trainable(copies).values()), incoming)
+    return [tensor.detach() for tensor in (*outputs, *gradients)]
+
+
+def _launches(backend: str) -> int:
+    return sum(count for (name, _), count in launch_counts.items() if name == backend)
+
+
+@contextlib.contextmanager
+def _seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """Seeds the device's generator, and afterwards puts it back."""
+    if device.type == "cpu":
+        generator = torch.default_generator
+    else:
+        module = getattr(torch, device.type)
+        generator = module.default_generators[
+            module.current_device() if device.index is None else device.index
+        ]
+    state = generator.get_state()
+    generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        generator.set_state(state)
+
+
+@contextlib.contextmanager
+def _poisoned() -> Iterator[None]:
+    """In this mode `torch.empty` fills with NaN, so an element that is not written shows."""
+    before = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before, warn_only=warn_only)

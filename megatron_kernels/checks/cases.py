@@ -1,0 +1,95 @@
+"""A case is a workload at one shape and dtype. These are the lists of them that the commands use."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatron_kernels.backends import Backend, Target, schedules
+from megatron_kernels.checks.workloads import WORKLOADS, Dtypes, Inputs, Maker, Workload
+from megatron_kernels.ops import prebuild
+from megatron_kernels.ops.kernel import DTYPE_NAMES
+
+DTYPES = tuple(DTYPE_NAMES)
+_BF16, _FP16, _FP32 = DTYPES
+
+
+class Case(NamedTuple):
+    workload: Workload
+    shape: tuple[int, ...]
+    dtypes: Dtypes
+
+    @property
+    def dtype_name(self) -> str:
+        same = len(set(self.dtypes)) == 1
+        return "/".join(DTYPE_NAMES[dtype] for dtype in self.dtypes[: 1 if same else None])
+
+    @property
+    def shape_name(self) -> str:
+        return "x".join(map(str, self.shape))
+
+    def __str__(self) -> str:
+        return f"{self.workload.name} {self.dtype_name} {self.shape_name}"
+
+    def maker(self, device: torch.device, seed: int = 0) -> Maker:
+        return Maker(self.shape, self.dtypes, device, seed)
+
+    def forward(self, inputs: Inputs) -> tuple[Tensor, ...]:
+        return as_tuple(self.workload.fused(self.dtypes, **inputs))
+
+
+def as_tuple(result: Any) -> tuple[Tensor, ...]:
+    return result if isinstance(result, tuple) else (result,)
+
+
+def trainable(inputs: Inputs) -> Inputs:
+    return {name: tensor for name, tensor in inputs.items() if tensor.requires_grad}
+
+
+def record(cases: Iterable[Case], backend: Backend, target: Target) -> prebuild.Recording:
+    """The kernels that these cases launch, forward and backward. It needs no device."""
+    with prebuild.recording(backend, target) as recorded, torch.enable_grad():
+        for case in cases:
+            one_row = case._replace(shape=(1, 1, 1, case.shape[-1]))
+            inputs = case.workload.inputs(one_row.maker(torch.device("cpu")))
+            outputs = case.forward(inputs)
+            torch.autograd.grad(outputs, list(trainable(inputs).values()), outputs)
+    return recorded
+
+
+def mixes(workload: Workload, dtypes: Sequence[torch.dtype]) -> list[Dtypes]:
+    """Each dtype alone, and the mixes of training: fp32 parameters, and an fp32 residual stream."""
+    found = [Dtypes.all(dtype) for dtype in dtypes]
+    for half in (dtype for dtype in dtypes if dtype != _FP32):
+        if "parameters" in workload.mixes:
+            found.append(Dtypes(half, _FP32, half))
+        if "other" in workload.mixes and _FP32 in dtypes:
+            found.append(Dtypes(half, half, _FP32) if workload.drops else Dtypes(_FP32, half, half))
+    return found
+
+
+def every_kernel(
+    workloads: Iterable[Workload],
+    dtypes: Sequence[torch.dtype],
+    target: Target,
+    widths: Sequence[int] = (),
+) -> Iterator[Case]:
+    """Cases that reach each schedule of each workload, or those for some widths."""
+    for workload in workloads:
+        for mix in mixes(workload, dtypes):
+            for cols in widths or schedules.widths(target):
+                if cols > 1 or workload.op != "rotary":
+                    yield Case(workload, (2, 2, 3, cols), mix)
+
+
+def self_test(workloads: Iterable[Workload] = WORKLOADS.values(), *, quick: bool) -> list[Case]:
+    """Each workload once; or also in each dtype, at an odd width and at a streamed one."""
+    cases = []
+    for workload in workloads:
+        cases.append(Case(workload, (2, 2, 9, 2048), Dtypes.all(_BF16)))
+        if not quick:
+            cases.append(Case(workload, (2, 3, 37, 37), Dtypes.all(_FP16)))
+            cases.append(Case(workload, (2, 2, 5, 8192), Dtypes.all(_FP32)))
+            cases.append(Case(workload, (1, 2, 5, 40001), mixes(workload, [_BF16])[-1]))
+    return cases

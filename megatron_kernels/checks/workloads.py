@@ -1,0 +1,223 @@
+"""One entry for each way of calling an op. `test`, `bench` and `build` all work from this list."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import megatron_kernels as mk
+
+DROPOUT_P = 0.1
+SCALE = 0.25
+EPS = 1e-5
+
+Inputs = dict[str, Tensor]
+Drop = Callable[[Tensor], Tensor]
+
+
+class Dtypes(NamedTuple):
+    x: torch.dtype
+    parameters: torch.dtype
+    other: torch.dtype  # of a norm's output, or of a residual
+
+    @classmethod
+    def all(cls, dtype: torch.dtype) -> "Dtypes":
+        return cls(dtype, dtype, dtype)
+
+
+@dataclass
+class Maker:
+    """Makes seeded random inputs, without touching torch's own generators."""
+
+    shape: tuple[int, ...]
+    dtypes: Dtypes
+    device: torch.device
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        self.generator = torch.Generator(self.device).manual_seed(self.seed)
+
+    def uniform(self, *shape: int) -> Tensor:
+        return torch.rand(shape, generator=self.generator, device=self.device)
+
+    def normal(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.randn(shape, generator=self.generator, device=self.device, dtype=dtype)
+
+    def x(self, spread: float = 1.0, parts: int = 1, dtype: torch.dtype | None = None) -> Tensor:
+        shape = (*self.shape[:-1], parts * self.shape[-1])
+        return self.normal(shape, dtype or self.dtypes.x).mul_(spread).add_(0.5).requires_grad_()
+
+    def parameter(self, centre: float, parts: int = 1) -> Tensor:
+        values = self.uniform(parts * self.shape[-1]) - 0.5 + centre
+        return values.to(self.dtypes.parameters).requires_grad_()
+
+    def mask(self) -> Tensor:
+        """Shared by the heads, as Megatron's is."""
+        return self.uniform(self.shape[0], 1, *self.shape[2:]) < 0.25
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    op: str  # what --ops calls it
+    inputs: Callable[[Maker], Inputs]  # Maker's shape has four axes
+    fused: Callable[..., Any]  # of the dtypes, then the inputs by name
+    eager: Callable[..., Any]  # of a dropout function, then the inputs: plain torch, no formula
+    passes: tuple[float, float]  # the least traffic each way, in tensors of Maker's shape
+    mixes: str = ""  # which fields of Dtypes, other than x, it has a use for
+    causal: bool = False
+    drops: bool = False
+
+
+def _softmax(name: str, masked: bool, causal: bool, drops: bool) -> Workload:
+    def inputs(make: Maker) -> Inputs:
+        return {"x": make.x(spread=8), **({"mask": make.mask()} if masked else {})}
+
+    def fused(_: Dtypes, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        return mk.scaled_masked_softmax(x, mask, SCALE, causal=causal, dropout_p=DROPOUT_P * drops)
+
+    def eager(drop: Drop, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        if causal:
+            queries, keys = (torch.arange(size, device=x.device) for size in x.shape[-2:])
+            future = keys > queries[:, None] + len(keys) - len(queries)
+            mask = future if mask is None else mask | future
+        if mask is None:
+            return drop(torch.softmax(x * SCALE, -1))
+        y = torch.softmax((x * SCALE).masked_fill(mask, torch.finfo(x.dtype).min), -1)
+        return drop(y.masked_fill(mask, 0))
+
+    return Workload(name, "softmax", inputs, fused, eager, (2, 3), causal=causal, drops=drops)
+
+
+def _eager_norm(x: Tensor, weight: Tensor, norm_bias: Tensor | None = None) -> Tensor:
+    dtype = torch.promote_types(x.dtype, weight.dtype)
+    if norm_bias is None:
+        return F.rms_norm(x.to(dtype), weight.shape, weight.to(dtype), EPS)
+    return F.layer_norm(x.to(dtype), weight.shape, weight.to(dtype), norm_bias.to(dtype), EPS)
+
+
+def _norm_parameters(make: Maker, rms: bool) -> Inputs:
+    return {"weight": make.parameter(1), **({} if rms else {"norm_bias": make.parameter(0)})}
+
+
+def _norm(op: str, from_output: bool) -> Workload:
+    def inputs(make: Maker) -> Inputs:
+        return {"x": make.x(spread=2), **_norm_parameters(make, op == "rms_norm")}
+
+    def fused(dtypes: Dtypes, x: Tensor, **parameters: Tensor) -> Tensor:
+        options = {"eps": EPS, "out_dtype": dtypes.other, "memory_efficient": from_output}
+        return getattr(mk, op)(x, x.shape[-1], *parameters.values(), **options)
+
+    def eager(_: Drop, x: Tensor, **parameters: Tensor) -> Tensor:
+        return _eager_norm(x, **parameters)
+
+    name = f"{op}_from_output" if from_output else op
+    return Workload(name, op, inputs, fused, eager, (2, 3), mixes="parameters other")
+
+
+def _activation(name: str, op: str, fused: Any, eager: Any, parts: int) -> Workload:
+    return Workload(
+        name,
+        op,
+        lambda make: {"x": make.x(2, parts), "bias": make.parameter(0, parts)},
+        lambda _, x, bias: fused(x, bias),
+        lambda _, x, bias: eager(x + bias),
+        passes=(1 + parts, 1 + 2 * parts),
+        mixes="parameters",
+    )
+
+
+def _eager_swiglu(x: Tensor) -> Tensor:
+    a, b = x.chunk(2, -1)
+    return F.silu(a) * b
+
+
+def _dropout_add(norm: str = "") -> Workload:
+    name = f"bias_dropout_add_{norm}".rstrip("_")
+
+    def inputs(make: Maker) -> Inputs:
+        residual = make.x(dtype=torch.promote_types(make.dtypes.x, make.dtypes.other))
+        parameters = _norm_parameters(make, norm == "rms_norm") if norm else {}
+        return {"x": make.x(), "bias": make.parameter(0), "residual": residual, **parameters}
+
+    def fused(_: Dtypes, x: Tensor, bias: Tensor, residual: Tensor, **parameters: Tensor) -> Any:
+        options = {**parameters, "eps": EPS, "out_dtype": x.dtype} if norm else {}
+        return getattr(mk, name)(x, bias, residual, DROPOUT_P, **options)
+
+    def eager(drop: Drop, x: Tensor, bias: Tensor, residual: Tensor, **parameters: Tensor) -> Any:
+        total = (residual + drop(x + bias)).to(residual.dtype)
+        return (_eager_norm(total, **parameters).to(x.dtype), total) if norm else total
+
+    passes = (4, 5) if norm else (3, 2)
+    return Workload(name, name, inputs, fused, eager, passes, "parameters other", drops=True)
+
+
+def _cross_entropy_inputs(make: Maker) -> Inputs:
+    target = (make.uniform(*make.shape[:-1]) * make.shape[-1]).long().clamp(max=make.shape[-1] - 1)
+    return {"x": make.x(spread=3), "target": target}
+
+
+def _eager_cross_entropy(_: Drop, x: Tensor, target: Tensor) -> Tensor:
+    logits = x.flatten(0, -2).to(torch.promote_types(x.dtype, torch.float32))
+    loss = F.cross_entropy(logits, target.flatten(), reduction="none", label_smoothing=0.1)
+    return loss.view(target.shape)
+
+
+def _rotary_inputs(make: Maker) -> Inputs:
+    """Positions are the first axis. An odd last feature is left unrotated."""
+    angles = make.uniform(make.shape[0], 1, 1, make.shape[-1] // 2 * 2) * 2 * math.pi
+    dtype = make.dtypes.parameters
+    return {"x": make.x(), "cos": angles.cos().to(dtype), "sin": angles.sin().to(dtype)}
+
+
+def _eager_rotary(_: Drop, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    rotated, rest = x[..., : cos.shape[-1]], x[..., cos.shape[-1] :]
+    a, b = rotated.chunk(2, -1)
+    return torch.cat([rotated * cos + torch.cat([-b, a], -1) * sin, rest], -1)
+
+
+_ERF = {"approximate": "none"}
+WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        _softmax("causal_softmax", masked=False, causal=True, drops=False),
+        _softmax("masked_softmax", masked=True, causal=False, drops=False),
+        _softmax("plain_softmax", masked=False, causal=False, drops=False),
+        _softmax("causal_masked_softmax", masked=True, causal=True, drops=False),
+        _softmax("causal_softmax_dropout", masked=False, causal=True, drops=True),
+        _softmax("masked_softmax_dropout", masked=True, causal=False, drops=True),
+        _norm("layer_norm", from_output=False),
+        _norm("layer_norm", from_output=True),
+        _norm("rms_norm", from_output=False),
+        _norm("rms_norm", from_output=True),
+        _activation("bias_gelu", "bias_gelu", mk.bias_gelu, partial(F.gelu, approximate="tanh"), 1),
+        _activation("bias_gelu_erf", "bias_gelu", partial(mk.bias_gelu, **_ERF), F.gelu, 1),
+        _activation("swiglu", "swiglu", mk.swiglu, _eager_swiglu, 2),
+        _dropout_add(),
+        _dropout_add("layer_norm"),
+        _dropout_add("rms_norm"),
+        Workload(
+            "cross_entropy",
+            "cross_entropy",
+            _cross_entropy_inputs,
+            lambda _, x, target: mk.vocab_parallel_cross_entropy(x, target, 0.1),
+            _eager_cross_entropy,
+            passes=(1, 2),
+        ),
+        Workload(
+            "rotary",
+            "rotary",
+            _rotary_inputs,
+            lambda _, x, cos, sin: mk.rotary_embedding(x, cos, sin),
+            _eager_rotary,
+            passes=(2, 2),
+            mixes="parameters",
+        ),
+    )
+}
+OPS = tuple(dict.fromkeys(workload.op for workload in WORKLOADS.values()))
