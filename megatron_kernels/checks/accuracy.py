@@ -30,12 +30,16 @@ class Finding(NamedTuple):
         return self.error <= self.bound
 
 
-def row_error(actual: Tensor, exact: Tensor, least_scale: float = 0.0) -> float:
-    """The largest error, as a fraction of the largest magnitude in its row."""
+def row_error(actual: Tensor, exact: Tensor) -> float:
+    """The largest error, as a fraction of the largest magnitude in its row.
+
+    A row that happens to cancel is measured against the average row. Otherwise its noise would set
+    the bound for all the others.
+    """
     if exact.numel() == 0:
         return 0.0
-    least_scale = max(least_scale, torch.finfo(actual.dtype).tiny)
-    scale = exact.abs().amax(-1, keepdim=True).clamp(min=least_scale)
+    scale = exact.abs().amax(-1, keepdim=True)
+    scale = scale.clamp(min=max(float(scale.mean()), torch.finfo(actual.dtype).tiny))
     errors = (actual.to(exact.device).double() - exact).abs() / scale
     return float(errors.nan_to_num(math.inf, math.inf).max())
 
