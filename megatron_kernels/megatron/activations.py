@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from megatron_kernels import ops
+import megatron_kernels as mk
 from megatron_kernels.megatron import patching
 from megatron_kernels.megatron.patching import Edit, Patch
 
@@ -14,14 +14,14 @@ from megatron_kernels.megatron.patching import Edit, Patch
 def _plan_bias_gelu(module: ModuleType) -> list[Edit]:
     patching.expect(module, "torch.tanh(", "0.044715")
     patching.expect_parameters(module.GeLUFunction.forward, "ctx, input, bias")
-    return [patching.replace(module, "bias_gelu_impl", ops.bias_gelu)]
+    return [patching.replace(module, "bias_gelu_impl", mk.bias_gelu)]
 
 
 def _swiglu_mlp(original: Callable[..., Any], mlp: Any, hidden_states: Tensor) -> Any:
     swiglu = getattr(mlp.activation_func, "__name__", "") == "swiglu"
     if not swiglu or getattr(mlp, "ds_sequence_parallel_fpdt", False):
         return original(mlp, hidden_states)
-    return mlp.dense_4h_to_h(ops.swiglu(*mlp.dense_h_to_4h(hidden_states)))
+    return mlp.dense_4h_to_h(mk.swiglu(*mlp.dense_h_to_4h(hidden_states)))
 
 
 def _plan_swiglu(transformer: ModuleType) -> list[Edit]:

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_kernels import ops
+import megatron_kernels as mk
 from megatron_kernels.megatron import patching
 from megatron_kernels.megatron.patching import Edit, Mismatch, Patch
 
@@ -50,7 +50,7 @@ def _plan_loss(module: ModuleType) -> list[Edit]:
             # Megatron spreads it over the wrong words only; torch's convention, ours, over all.
             vocabulary = logits.shape[-1] * ranks
             label_smoothing *= vocabulary / (vocabulary - 1)
-        return ops.vocab_parallel_cross_entropy(
+        return mk.vocab_parallel_cross_entropy(
             logits, target, label_smoothing, group=group if ranks > 1 else None
         )
 

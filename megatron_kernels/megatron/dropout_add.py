@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from megatron_kernels import ops
+import megatron_kernels as mk
 from megatron_kernels.megatron import norms, patching
 from megatron_kernels.megatron.patching import Edit, Patch
 
@@ -41,13 +41,13 @@ def _dropout_add(
         x, bias = (x + bias, None) if row is None else (x, row)
     norm, _next.norm = _next.norm, None
     if norm is None:
-        return ops.bias_dropout_add(x, bias, residual, prob, training)
+        return mk.bias_dropout_add(x, bias, residual, prob, training)
     arguments = x, bias, residual, prob, training
     options = {"weight": norm.weight, **norms.options(norm)}
     if (norm_bias := getattr(norm, "bias", None)) is None:
-        normed, total = ops.bias_dropout_add_rms_norm(*arguments, **options)
+        normed, total = mk.bias_dropout_add_rms_norm(*arguments, **options)
     else:
-        normed, total = ops.bias_dropout_add_layer_norm(*arguments, norm_bias=norm_bias, **options)
+        normed, total = mk.bias_dropout_add_layer_norm(*arguments, norm_bias=norm_bias, **options)
     norms.precomputed.entry = norm, total, normed
     return total
 

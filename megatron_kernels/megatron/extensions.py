@@ -1,6 +1,5 @@
 """Megatron's and apex's compiled extension modules, with their signatures, on our kernels."""
 
-import math
 from collections.abc import Mapping, Sequence
 
 from torch import Tensor
@@ -29,31 +28,18 @@ def _masked_backward(dy: Tensor, y: Tensor, scale: Scale) -> Tensor:
     return softmax_backward(dy, y, float(scale), False)
 
 
-def _rows(x: Tensor, shape: Shape) -> Tensor:
-    """x with the normalised axes merged into one."""
-    leading = x.dim() - len(shape)
-    if leading < 0 or tuple(x.shape[leading:]) != tuple(shape):
-        raise ValueError(f"normalized_shape is {tuple(shape)}; it must end {tuple(x.shape)}")
-    return x if len(shape) == 1 else x.reshape(*x.shape[:leading], math.prod(shape))
-
-
-def _flat(parameter: Tensor | None) -> Tensor | None:
-    return None if parameter is None else parameter.flatten()
-
-
-def _shaped(result: Tensor, shape: Shape) -> Tensor:
-    # Megatron's pipeline schedule refuses an output that is a view.
-    return result if result.shape == tuple(shape) else result.view(tuple(shape)).clone()
+def _axes(x: Tensor, shape: Shape) -> int:
+    if not shape or tuple(x.shape[-len(shape) :]) != tuple(shape):
+        raise ValueError(f"normalized_shape is {list(shape)}, but must end x's {list(x.shape)}")
+    return len(shape)
 
 
 def _norm_forward(
     x: Tensor, shape: Shape, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool
 ) -> list[Tensor]:
     dtype = x.dtype if weight is None else weight.dtype
-    y, mean, rstd = norm_forward(
-        _rows(x, shape), _flat(weight), _flat(bias), eps, rms, False, dtype
-    )
-    return [_shaped(y, x.shape), *(each.flatten() for each in ((rstd,) if rms else (mean, rstd)))]
+    y, mean, rstd = norm_forward(x, weight, bias, eps, rms, False, dtype, _axes(x, shape))
+    return [y, rstd] if rms else [y, mean, rstd]
 
 
 def _norm_backward(
@@ -68,12 +54,13 @@ def _norm_backward(
     rms: bool,
     from_output: bool,
 ) -> list[Tensor]:
-    dx, dweight, dbias = norm_backward(
-        *(_rows(dy, shape), _rows(saved, shape), mean, rstd, _flat(weight), _flat(bias)),
-        *(eps, rms, False, from_output, saved.dtype),
+    axes = _axes(saved, shape)
+    gradients = norm_backward(
+        dy, saved, mean, rstd, weight, bias, eps, rms, False, from_output, saved.dtype, axes
     )
-    pairs = ((dx, saved), (dweight, weight), (dbias, bias))
-    return [_shaped(gradient, of.shape) for gradient, of in pairs if of is not None]
+    return [
+        each for each, of in zip(gradients, (saved, weight, bias), strict=True) if of is not None
+    ]
 
 
 def _layer_norm(x: Tensor, shape: Shape, w: Tensor, bias: Tensor, eps: float) -> list[Tensor]:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_kernels import ops
+import megatron_kernels as mk
 from megatron_kernels.megatron import patching
 from megatron_kernels.megatron.patching import Edit, Mismatch, Patch
 
@@ -59,8 +59,8 @@ def _forward(original: Callable[[Any, Tensor], Tensor], norm: Any, x: Tensor) ->
     weight, bias = norm.weight, getattr(norm, "bias", None)
     saves_output = _any_set(norm, "mem_efficient_ln", "memory_efficient")
     if bias is None:
-        return ops.rms_norm(x, weight.shape, weight, memory_efficient=saves_output, **options(norm))
-    return ops.layer_norm(
+        return mk.rms_norm(x, weight.shape, weight, memory_efficient=saves_output, **options(norm))
+    return mk.layer_norm(
         x, weight.shape, weight, bias, memory_efficient=saves_output, **options(norm)
     )
 
@@ -70,7 +70,7 @@ class LayerNorm(torch.nn.LayerNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         if self.bias is None:
-            return ops.layer_norm(input, self.normalized_shape, self.weight, eps=self.eps)
+            return mk.layer_norm(input, self.normalized_shape, self.weight, eps=self.eps)
         return _forward(torch.nn.LayerNorm.forward, self, input)
 
 
@@ -94,11 +94,11 @@ def _plan_core_fused(module: ModuleType) -> list[Edit]:
 
 
 def _plan_core_torch(module: ModuleType) -> list[Edit]:
-    from megatron_kernels import nn
-
     def create(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         norm = original(*args, **kwargs)
-        ours = {torch.nn.LayerNorm: nn.LayerNorm, torch.nn.RMSNorm: nn.RMSNorm}.get(type(norm))
+        ours = {torch.nn.LayerNorm: mk.nn.LayerNorm, torch.nn.RMSNorm: mk.nn.RMSNorm}.get(
+            type(norm)
+        )
         return ours(norm.normalized_shape, norm.eps) if ours else norm
 
     factory = module.WrappedTorchNorm

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+import megatron_kernels as mk
 from megatron_kernels import backends, ops
 from megatron_kernels.megatron import usage
 from megatron_kernels.megatron.usage import option
@@ -45,43 +46,43 @@ def _calls(args: Namespace, device: torch.device) -> Iterator[tuple[Tensor, ...]
         for mask in masks if args.reset_attention_mask else masks[:1]:
             for p in {dropout, 0.0}:  # evaluation has none
                 scores = empty(1, 2, _ROWS, keys)
-                yield (ops.scaled_masked_softmax(scores, mask, causal=True, dropout_p=p),)
+                yield (mk.scaled_masked_softmax(scores, mask, causal=True, dropout_p=p),)
 
     hidden, rms = args.hidden_size, option(args, "normalization") == "rmsnorm"
     stream = torch.float32 if args.fp32_residual_connection else dtype
     norm = {"weight": empty(hidden), "out_dtype": dtype}
     norm["zero_centered"] = not rms and option(args, "apply_layernorm_1p")
     if "norm" in fused and rms:
-        yield (ops.rms_norm(rows(hidden, stream), (hidden,), **norm),)
+        yield (mk.rms_norm(rows(hidden, stream), (hidden,), **norm),)
     elif "norm" in fused:
         # Only the fork's GPU class saves the output, and its final norm does so regardless.
         may_save_output = device.type == "cuda" and hasattr(args, "mem_efficient_ln")
         for saves in {may_save_output, may_save_output and args.mem_efficient_ln}:
             x, shift = rows(hidden, stream), empty(hidden)
-            yield (ops.layer_norm(x, (hidden,), bias=shift, memory_efficient=saves, **norm),)
+            yield (mk.layer_norm(x, (hidden,), bias=shift, memory_efficient=saves, **norm),)
 
     for training in (True, False):
         terms = rows(hidden), bias(hidden), rows(hidden, stream), args.hidden_dropout, training
         if "dropout-add" in fused:
-            yield (ops.bias_dropout_add(*terms),)
+            yield (mk.bias_dropout_add(*terms),)
         if "dropout-add-norm" in fused and rms:
-            yield ops.bias_dropout_add_rms_norm(*terms, **norm)
+            yield mk.bias_dropout_add_rms_norm(*terms, **norm)
         elif "dropout-add-norm" in fused:
-            yield ops.bias_dropout_add_layer_norm(*terms, norm_bias=empty(hidden), **norm)
+            yield mk.bias_dropout_add_layer_norm(*terms, norm_bias=empty(hidden), **norm)
 
     inner = args.ffn_hidden_size // ranks
     if "bias-gelu" in fused:
-        yield (ops.bias_gelu(rows(inner), bias(inner)),)
+        yield (mk.bias_gelu(rows(inner), bias(inner)),)
     if "swiglu" in fused:
-        yield (ops.swiglu(rows(2 * inner), bias(2 * inner)),)
+        yield (mk.swiglu(rows(2 * inner), bias(2 * inner)),)
 
     if "cross-entropy" in fused:
         target = torch.zeros(_ROWS, 2, dtype=torch.long, device=device)
         for kind in {dtype if "half-logits" in fused else torch.float32, torch.float32}:
             logits = rows(args.padded_vocab_size // ranks, kind)
-            yield (ops.vocab_parallel_cross_entropy(logits, target),)
+            yield (mk.vocab_parallel_cross_entropy(logits, target),)
 
     if "rotary" in fused:
         rotated = int(args.kv_channels * option(args, "rotary_percent", 1))
         table = empty(_ROWS, 1, rotated + rotated % 2).detach()
-        yield (ops.rotary_embedding(rows(args.kv_channels), table, table),)
+        yield (mk.rotary_embedding(rows(args.kv_channels), table, table),)

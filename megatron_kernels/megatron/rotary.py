@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_kernels import ops
+import megatron_kernels as mk
 from megatron_kernels.megatron import patching
 from megatron_kernels.megatron.patching import Edit, Patch
 
@@ -30,7 +30,7 @@ def _plan_from_angles(module: ModuleType) -> list[Edit]:
         if tables["cos_cached"] is None or len(tables["cos_cached"]) != len(t):
             angles = freqs[: len(t)]
             tables.update(cos_cached=angles.cos().to(t.dtype), sin_cached=angles.sin().to(t.dtype))
-        return ops.rotary_embedding(t, tables["cos_cached"], tables["sin_cached"])
+        return mk.rotary_embedding(t, tables["cos_cached"], tables["sin_cached"])
 
     return [Edit(module, "apply_rotary_pos_emb", apply_rotary_pos_emb)]
 
@@ -39,7 +39,7 @@ def _rotate_both(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, offset: int = 0
 ) -> tuple[Tensor, Tensor]:
     cos, sin = (table[offset : offset + len(q)] for table in (cos, sin))
-    return ops.rotary_embedding(q, cos, sin), ops.rotary_embedding(k, cos, sin)
+    return mk.rotary_embedding(q, cos, sin), mk.rotary_embedding(k, cos, sin)
 
 
 def _plan_from_tables(module: ModuleType) -> list[Edit]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from megatron_kernels import ops
+import megatron_kernels as mk
 from megatron_kernels.megatron import masks, patching
 from megatron_kernels.megatron.patching import Edit, Mismatch, Patch
 
@@ -27,7 +27,7 @@ class PendingSoftmax(NamedTuple):
     causal: bool
 
     def run(self, dropout_p: float) -> torch.Tensor:
-        return ops.scaled_masked_softmax(
+        return mk.scaled_masked_softmax(
             self.scores, self.mask, self.scale, causal=self.causal, dropout_p=dropout_p
         )
 

@@ -1,0 +1,92 @@
+"""Starts real jobs on loopback, and makes sure that they end."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import toolchains
+
+ROOT = Path(__file__).resolve().parents[2]
+_JOB_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "PMI_", "OMPI_", "PALS_", "SLURM_")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def environment(**extra):
+    """This process's, without any job that it may be part of."""
+    kept = {name: v for name, v in os.environ.items() if not name.startswith(_JOB_VARIABLES)}
+    return {
+        **kept,
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "PYTHONPATH": str(ROOT),
+        "OMP_NUM_THREADS": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "MASTER_PORT": str(free_port()),
+        **{name: str(value) for name, value in extra.items()},
+    }
+
+
+def launcher(name, ranks):
+    """The words that go before `megatron_kernels ARGUMENTS`."""
+    if name == "torchrun":
+        place = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+        return [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            *place,
+            f"--nproc-per-node={ranks}",
+            "-m",
+        ]
+    if name == "deepspeed":
+        place = ["--hostfile=/dev/null", "--master_addr=127.0.0.1", f"--master_port={free_port()}"]
+        return [
+            sys.executable,
+            "-m",
+            "deepspeed.launcher.runner",
+            *place,
+            f"--num_gpus={ranks}",
+            "--module",
+        ]
+    if name == "mpich":
+        mpiexec = str(toolchains.require("mpich"))
+        place = ["-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1"]
+        return [mpiexec, *place, "-n", str(ranks), sys.executable, "-m"]
+    assert name is None and ranks == 1
+    return [sys.executable, "-m"]
+
+
+def start(command, env, cwd=None):
+    return subprocess.Popen(
+        [str(word) for word in command],
+        env=env,
+        cwd=cwd,
+        text=True,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        start_new_session=True,
+    )
+
+
+def finish(process, timeout=300):
+    try:
+        out, err = process.communicate(timeout=timeout)
+    except BaseException:
+        os.killpg(process.pid, signal.SIGTERM)  # launchers pass this one on to their ranks
+        raise
+    return subprocess.CompletedProcess(process.args, process.returncode, out, err)
+
+
+def run(command, cwd=None, timeout=300, **extra):
+    """Runs a command that must succeed."""
+    done = finish(start(command, environment(**extra), cwd), timeout)
+    assert done.returncode == 0, f"{done.stdout[-3000:]}\n{done.stderr[-6000:]}"
+    return done

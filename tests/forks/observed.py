@@ -1,0 +1,75 @@
+"""Runs the fork's script that OBSERVED_SCRIPT names, and records the kernels each rank launched.
+
+It is copied beside that script. Without a GPU it also points the `torch.cuda` calls of the forks
+that make them at the CPU.
+"""
+
+import json
+import os
+import runpy
+import sys
+from pathlib import Path
+
+import torch
+
+from megatron_kernels import ops
+
+
+def redirect_cuda():
+    import deepspeed  # noqa: F401 (it must see the real torch.cuda)
+
+    class OnCpu:
+        """`torch.cuda` for the fork's code, and the real one for everyone else's."""
+
+        def __init__(self, real):
+            self.real = real
+
+        def __getattr__(self, name):
+            caller = sys._getframe(1).f_globals["__name__"]
+            if caller.startswith("megatron.") and name in replacements:
+                return replacements[name]
+            return getattr(self.real, name)
+
+    kinds = ("Byte", "Int", "Long", "Half", "BFloat16", "Float")
+    replacements = {
+        **{f"{kind}Tensor": getattr(torch, f"{kind}Tensor") for kind in kinds},
+        **dict.fromkeys(("memory_allocated", "max_memory_allocated"), lambda: 0),
+        **dict.fromkeys(("memory_reserved", "max_memory_reserved"), lambda: 0),
+        **dict.fromkeys(("set_device", "synchronize"), lambda *_: None),
+        "is_available": lambda: True,
+        "device_count": lambda: int(os.environ["WORLD_SIZE"]),
+        "current_device": lambda: "cpu",
+        "manual_seed": torch.manual_seed,
+        "get_rng_state": torch.get_rng_state,
+        "set_rng_state": torch.set_rng_state,
+    }
+    torch.cuda = OnCpu(torch.cuda)
+    torch.Tensor.cuda = torch.nn.Module.cuda = lambda self, *_, **__: self
+
+    from megatron.mpu import random
+
+    random._set_cuda_rng_state = lambda state, device=-1: torch.set_rng_state(state)
+
+
+def record_logits(seen):
+    import megatron_kernels as mk
+
+    original = mk.vocab_parallel_cross_entropy
+
+    def recording(logits, *args, **kwargs):
+        if ops.prebuild.state.recording is None and logits.requires_grad:
+            seen.add(str(logits.dtype))
+        return original(logits, *args, **kwargs)
+
+    mk.vocab_parallel_cross_entropy = recording
+
+
+if __name__ == "__main__":
+    if not torch.cuda.is_available() and not Path("megatron/core").is_dir():
+        redirect_cuda()
+    logits = set()
+    record_logits(logits)
+    runpy.run_path(os.environ["OBSERVED_SCRIPT"], run_name="__main__")
+    launches = [[*key, count] for key, count in ops.launch_counts.items()]
+    record = Path(os.environ["OBSERVED_FOLDER"], f"rank{os.environ['RANK']}.json")
+    record.write_text(json.dumps({"launches": launches, "logits": sorted(logits)}))
