@@ -1,12 +1,15 @@
 """What a cache holds, and how to empty it without touching anybody else's files."""
 
 import contextlib
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_kernels.errors import BuildError
 from megatron_kernels.jit import files
 from megatron_kernels.jit.cache import entries
+
+_TUNING = re.compile(r"[-\w]+-\w+-\d+\.json")  # backend, architecture, lanes
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ def libraries(root: Path) -> list[Library]:
 
 def tuning_files(root: Path) -> list[Path]:
     paths = files.children(root / "tuning")
-    return [path for path in paths if path.suffix == ".json" and path.is_file()]
+    return [path for path in paths if _TUNING.fullmatch(path.name) and path.is_file()]
 
 
 def clear(root: Path, tuning: bool = False) -> list[Path]:
