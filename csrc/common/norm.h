@@ -137,14 +137,13 @@ struct NormBackward : SummingKernel<S, P, Sink::sums + (Rms ? 1 : 2)> {
 
     group.each_row(fetch, [&](const Row<S>& row, const auto& in) MK_INLINE {
       const auto emit = p.sink.open(row);
-      // Each pass unpacks afresh: keeping the floats would double the registers.
       const auto terms = [&](auto slot, Values& dy, Values& g, Values& unit) MK_INLINE {
-        const Values weight = weights(slot).floats() + p.affine.weight_offset;
-        const Values saved = in.saved(slot).floats();
-        dy = in.dy(slot).floats();
+        const Values weight = unpack(weights(slot)) + p.affine.weight_offset;
+        const Values saved = unpack(in.saved(slot));
+        dy = unpack(in.dy(slot));
         g = dy * weight;
         if constexpr (FromOutput) {
-          unit = (saved - biases(slot).floats()) * weight.map([](float w) MK_INLINE {
+          unit = (saved - unpack(biases(slot))) * weight.map([](float w) MK_INLINE {
             return __builtin_fabsf(w) < least_weight ? 0.0f : fast_reciprocal(w);
           });
         } else {
@@ -176,11 +175,23 @@ struct NormBackward : SummingKernel<S, P, Sink::sums + (Rms ? 1 : 2)> {
   }
 
  private:
-  // A thread keeps its columns, so it loads their parameters once. An absent one reads as zero.
+  // With many elements a thread, repeating some arithmetic is cheaper than the registers to keep it.
+  template <class T>
+  MK_DEVICE static auto unpack(const Pack<T, S::width>& pack) {
+    return FromOutput || S::vectors * S::width > 16 ? pack.floats_again() : pack.floats();
+  }
+
+  // A thread keeps its columns, so it loads their parameters once, if they leave room for the row.
+  // An absent one reads as zero.
   MK_DEVICE static auto parameter(const Row<S>& columns, const P* data) {
-    return columns.hold([columns, data](auto slot) MK_INLINE {
+    const auto load = [columns, data](auto slot) MK_INLINE {
       return data ? columns.load(data, slot) : Pack<P, S::width>{};
-    });
+    };
+    if constexpr (S::vectors * sizeof(Pack<P, S::width>) > 64) {
+      return load;
+    } else {
+      return columns.hold(load);
+    }
   }
 };
 

@@ -107,6 +107,15 @@ struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Pack {
     return result;
   }
 
+  // Unpacks once more. Otherwise the compiler keeps the floats from last time, in twice the
+  // registers, with all that it derived from them.
+  MK_DEVICE Floats<N> floats_again() const {
+    Pack same;
+    MK_UNROLL
+    for (int w = 0; w < size; ++w) same.words[w] = opaque(words[w]);
+    return same.floats();
+  }
+
   MK_DEVICE static Pack round(const Floats<N>& values) {
     Pack result;
     MK_UNROLL

@@ -37,4 +37,10 @@ MK_DEVICE float fast_reciprocal(float x) {
 #endif
 }
 
+// The same value, but the compiler cannot tell.
+MK_DEVICE uint32_t opaque(uint32_t word) {
+  asm volatile("" : "+r"(word));
+  return word;
+}
+
 }  // namespace mk

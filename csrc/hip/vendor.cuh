@@ -33,6 +33,14 @@ MK_DEVICE float fast_reciprocal(float x) {
 #endif
 }
 
+// The same value, but the compiler cannot tell.
+MK_DEVICE uint32_t opaque(uint32_t word) {
+#ifdef __HIP_DEVICE_COMPILE__
+  asm volatile("" : "+v"(word));
+#endif
+  return word;
+}
+
 #ifdef __HIP__
 // CUDA takes a typed kernel pointer in these two calls, and HIP only an untyped one.
 template <class... Args>

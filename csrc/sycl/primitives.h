@@ -31,6 +31,9 @@ MK_DEVICE float natural_log(float x) { return sycl::log(x); }
 MK_DEVICE float fast_exp2(float x) { return sycl::exp2(x); }
 MK_DEVICE float fast_reciprocal(float x) { return 1 / x; }
 
+// SPIR-V has no portable way to hide a value from the compiler.
+MK_DEVICE uint32_t opaque(uint32_t word) { return word; }
+
 MK_DEVICE uint32_t pack_bf16(float low, float high) {
   return round_to_bf16(low) | round_to_bf16(high) << 16;
 }
