@@ -18,9 +18,10 @@ SUB_GROUP = "MEGATRON_KERNELS_SUB_GROUP"
 TIMEOUT = "MEGATRON_KERNELS_TIMEOUT"
 TOOLCHAINS = "MEGATRON_KERNELS_TOOLCHAINS"
 
-# Every variable that chooses a backend, a cache or a compiler: ours, then other tools'.
+# What `info` shows and docs/settings.md describes: our variables, then other tools'.
 NAMES = (
     *(BACKEND, CACHE, NO_JIT, SANITIZE, SUB_GROUP, TIMEOUT, TOOLCHAINS),
+    *("MEGATRON_KERNELS_DISABLE", "MEGATRON_KERNELS_ENABLE"),
     *("CUDA_HOME", "CUDA_PATH", "ROCM_HOME", "ROCM_PATH", "HIP_CLANG_PATH", "CXX", "MAX_JOBS"),
     *("TORCH_CUDA_ARCH_LIST", "PYTORCH_ROCM_ARCH", "TORCH_XPU_ARCH_LIST"),
     *("XDG_CACHE_HOME", "XDG_DATA_HOME", "TMPDIR"),

@@ -78,7 +78,7 @@ class CudaBackend(TorchCudaBackend):
     launch_header = "cuda/launch.cuh"
     source_suffix = ".cu"
     # With a runtime of its own, a library works beside a torch built for any other CUDA version.
-    link_flags = ("-shared", "-cudart=static", "-Xlinker=--exclude-libs=ALL")
+    link_flags = ("-shared", "-cudart=static", "-Xlinker=--exclude-libs=ALL,--strip-all")
     arch_setting = "TORCH_CUDA_ARCH_LIST"
     arch_example = "sm_90"
     launch_remedies: ClassVar = {

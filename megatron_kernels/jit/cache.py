@@ -14,7 +14,7 @@ import os
 import re
 import stat
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from megatron_kernels.jit import files
@@ -48,10 +48,9 @@ class Entry:
 
     def has_other_builds(self) -> bool:
         """Whether a library with this label is in the cache under another key."""
-        return any(
-            (other.target, other.label) == (self.target, self.label) and other.libraries()
-            for other in entries(self.root)
-        )
+        names = (_ENTRY.fullmatch(path.name) for path in files.children(self.folder.parent))
+        keys = [name[2] for name in names if name and name[1] == self.label]
+        return any(replace(self, key=key).libraries() for key in keys)
 
     def check_private(self) -> None:
         """The root's own check misses what `chmod -R` did to the folders below it."""
