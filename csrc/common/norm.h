@@ -175,7 +175,8 @@ struct NormBackward : SummingKernel<S, P, Sink::sums + (Rms ? 1 : 2)> {
   }
 
  private:
-  // With many elements a thread, repeating some arithmetic is cheaper than the registers to keep it.
+  // With many elements a thread, repeating some arithmetic is cheaper than the registers to keep
+  // it.
   template <class T>
   MK_DEVICE static auto unpack(const Pack<T, S::width>& pack) {
     return FromOutput || S::vectors * S::width > 16 ? pack.floats_again() : pack.floats();

@@ -24,7 +24,7 @@ struct SoftmaxParams {
   int64_t mask_step;
   int64_t first_visible;  // keys that query 0 sees; each later query sees one more
   Dropout::Params dropout;
-  const float* scale_on_device;  // or null, for the next
+  const float* factor;  // of the scale, for one that lives on the device; or null
   float scale;
 };
 
@@ -47,7 +47,7 @@ class Keys {
       : p_(p),
         at_(p.map.locate(group.own_index())),
         row(group.row(at_[Params::out_row], group.own_index() < p.grid.rows)),
-        scale(p.scale_on_device ? *p.scale_on_device : p.scale) {
+        scale(p.scale * (p.factor ? *p.factor : 1)) {
     const int64_t count = p.first_visible + at_[Params::query];
     visible = row.up_to(count < 0 ? 0 : count < row.cols ? count : row.cols);
   }

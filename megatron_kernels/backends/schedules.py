@@ -5,7 +5,7 @@ cover them, and a changing sequence length compiles once for each entry at most.
 """
 
 import itertools
-from collections.abc import Sequence
+import re
 from typing import Literal, NamedTuple
 
 from megatron_kernels.backends.base import Target
@@ -49,85 +49,143 @@ class Schedule(NamedTuple):
         return f"Schedule<{self.tier}, {values}>"
 
 
-class Table(NamedTuple):
-    aligned: Sequence[Schedule]
-    ragged: Sequence[Schedule]  # for odd widths and misaligned tensors
+# A table has a list for each kind of row: "aligned" 16-bit rows, aligned rows of a call with an
+# "fp32" tensor, and "ragged" rows, which have an odd width or a misaligned tensor.
+Table = dict[str, list[Schedule]]
 
 
-def _resident(shapes: str, registers: int = 0, **options: bool) -> list[Schedule]:
-    """From text such as "32x2 64x4", threads by vectors."""
-    pairs = (shape.split("x") for shape in shapes.split())
-    return [Schedule(int(t), int(v), registers, **options) for t, v in pairs]  # type: ignore[arg-type]
+def _table(aligned: str, fp32: str, ragged: str) -> Table:
+    """From entries such as 128x4:168ps: threads by vectors, then registers, prefetch, shared sums.
+
+    Rows that are wider than the last entry are streamed.
+    """
+
+    def parse(entry: str) -> Schedule:
+        match = re.fullmatch(r"(\d+)x(\d+)(?::(\d+))?(p?)(s?)", entry)
+        assert match, entry
+        return Schedule(
+            int(match[1]), int(match[2]), int(match[3] or 0), *map(bool, match.group(4, 5))
+        )  # type: ignore[arg-type]
+
+    texts = {"aligned": aligned, "fp32": fp32, "ragged": ragged}
+    general = Schedule(512, 1, tier="streamed")
+    return {kind: [*map(parse, text.split()), general] for kind, text in texts.items()}
 
 
-def _table(aligned: list[Schedule], ragged: list[Schedule], threads: int = 512) -> Table:
-    """Rows too wide for registers are streamed."""
-    general = Schedule(threads, 1, tier="streamed")
-    return Table([*aligned, general], [*ragged, general])
+def _always(schedule: Schedule) -> Table:
+    return {kind: [schedule] for kind in ("aligned", "fp32", "ragged")}
 
 
-def _always(*schedules: Schedule) -> Table:
-    return Table(schedules, schedules)
+def _elementwise(threads: int) -> dict[str, Table]:
+    """Each thread has 64 bytes or more in flight."""
+    return {
+        "one_input": _always(Schedule(threads, 4, tier="tiled")),
+        "two_inputs": _always(Schedule(threads, 2, tier="tiled")),
+        "one_input_with_sums": _always(Schedule(threads, 4, tier="tiled")),
+        "inputs_with_sums": _always(Schedule(threads, 2, prefetch=True, tier="tiled")),
+        "cross_entropy": _always(Schedule(256, 4, tier="streamed")),
+        "rotary": _always(Schedule(4, 1, tier="streamed")),
+    }
 
 
 # A ragged row may need one vector more than its width suggests. With three vectors a thread, the
 # odd widths next to a power of two are well inside an entry.
 _RAGGED = "16x3 64x3 128x3 256x3 512x3 768x3"
+_RAGGED_SUMS = "16x3 64x3 128x3 256x3 512x3s 768x3s"
+_TWO_EACH = "16x1 32x2 64x2 128x2 256x2 512x2 1024x2"
 
-# The widths from 512 to 16384 follow the measurements in docs/performance.md.
-_CAUSAL = "16x1 32x2 32x4 64x4 128x4 256x4 512x4 1024x4"
-_NORM = "16x1 64x1 128x1 128x2 128x3 256x2 256x3 512x2 512x3 512x4 1024x4"
+# docs/performance.md says where these come from. A register budget is the tightest that the
+# compiler meets without a spill and that lets one more block onto a multiprocessor.
+_CAUSAL = _table("16x1 32x2 32x4:64 64x4:64 128x4:64 256x4:64 512x4:64 1024x4", _TWO_EACH, _RAGGED)
 _NVIDIA = {
-    "softmax": _table(_resident(_CAUSAL, 64), _resident(_RAGGED)),
+    "softmax": _CAUSAL,
+    "causal_softmax_backward": _CAUSAL,
     "masked_softmax": _table(
-        _resident("16x1 32x2 64x2 128x2 256x2 512x2 1024x2 1024x4"), _resident(_RAGGED)
+        "16x1 32x2 64x2 128x2:40 256x2:40 512x2:40 512x4:64 1024x4", _TWO_EACH, _RAGGED
     ),
-    "causal_softmax_backward": _table(_resident(_CAUSAL, 64), _resident(_RAGGED)),
     "softmax_backward": _table(
-        _resident("16x1 32x2 128x1 256x1 512x1 512x2 1024x2 1024x4"), _resident(_RAGGED)
+        "16x1 32x2 128x1 256x1 512x1 512x2:40 512x4:64 1024x4", _TWO_EACH, _RAGGED
+    ),
+    "softmax_dropout": _table(
+        "16x1 32x2 32x4:80 64x4:80 128x4:80 256x4:64 512x4:64 1024x4", _TWO_EACH, _RAGGED
     ),
     "softmax_dropout_backward": _table(
-        _resident("16x1 32x2 64x2 128x2 256x2 512x2 1024x2", 64), _resident(_RAGGED)
+        "16x1 32x2:64 64x2:64 128x2:64 256x2:64 512x2:64 1024x2", _TWO_EACH, _RAGGED
     ),
-    "norm": _table(_resident(_NORM), _resident(_RAGGED)),
+    "norm": _table(
+        "16x1 64x1 128x1:32 128x2:32 128x3:40 256x2:32 256x3:40 512x2:32 512x3:40 512x4:40 1024x4",
+        _TWO_EACH,
+        _RAGGED,
+    ),
+    "add_norm": _table(
+        "16x1 64x1 128x1 128x2:48 128x3:64 256x2:48 256x3:64 512x2:64 512x3:64 512x4:64 1024x4",
+        _TWO_EACH,
+        _RAGGED,
+    ),
     "norm_backward": _table(
-        _resident("16x1 64x1 64x2 128x2 128x3 128x4 256x3 256x4", prefetch=True)
-        + _resident("384x4 512x4", shared_sums=True),
-        _resident("16x3 64x3 128x3 256x3") + _resident("512x3 768x3", shared_sums=True),
+        "16x1p 64x1p 64x2:128p 128x2:128p 128x3:168p 128x4:168p 256x3:128p 256x4p 384x4ps 512x4ps",
+        "16x1p 64x1p 128x1p 128x2p 256x2p 512x2s 512x3s 512x4s",
+        _RAGGED_SUMS,
     ),
-    "add_norm": _table(_resident(_NORM), _resident(_RAGGED)),
+    "norm_backward_from_output": _table(
+        "16x1p 64x1p 64x2:128p 128x2:128p 128x3:168p 256x2:128p 384x2p 512x2p 384x4ps 512x4s",
+        "16x1p 64x1p 128x1p 128x2p 256x2p 512x2s 512x3s 512x4s",
+        _RAGGED_SUMS,
+    ),
     "add_norm_backward": _table(
-        _resident("16x1 64x1 128x1 256x1 192x2 256x2", prefetch=True)
-        + _resident("384x2 512x2 512x3 512x4", shared_sums=True),
-        _resident("16x3 64x3 128x3 256x3") + _resident("512x3 768x3", shared_sums=True),
+        "16x1p 64x1p 128x1:96p 128x2:128p 192x2p 256x2:128p 384x2ps 512x2ps 512x3ps 512x4s",
+        "16x1p 64x1p 128x1p 128x2p 256x2p 512x2s 512x3s 512x4s",
+        _RAGGED_SUMS,
     ),
-    "one_input": _always(Schedule(32, 4, tier="tiled")),
-    "two_inputs": _always(Schedule(32, 2, tier="tiled")),
-    "one_input_with_sums": _always(Schedule(32, 4, tier="tiled")),
-    "inputs_with_sums": _always(Schedule(32, 2, prefetch=True, tier="tiled")),
-    "cross_entropy": _always(Schedule(256, 4, tier="streamed")),
-    "rotary": _always(Schedule(4, 1, tier="streamed")),
+    **_elementwise(32),
 }
 
-_AMD = {**_NVIDIA}
+# A row has a whole wave of 64 from 512 columns on. With 64 KiB of LDS, the column sums of the
+# widest rows stay partly in registers, of which 512 threads may have 256 each.
+_AMD_ROWS = _table("16x1 64x1 64x2 64x4 128x4 256x4 512x4 1024x4", _TWO_EACH, _RAGGED)
+_AMD_SUMS = _table(
+    "16x1p 64x1p 128x1p 256x1p 256x2p 256x3p 512x2p 512x3ps 512x4s",
+    "16x1p 64x1p 128x1p 256x1p 256x2p 512x2p 512x3s 512x4s",
+    _RAGGED_SUMS,
+)
 
-_INTEL = {**_NVIDIA}
+# A work-item has 128 registers in a sub-group of 16, whatever the size of its work-group.
+_INTEL_ROWS = _table("16x1 32x2 32x4 64x4 128x4 256x4 512x4 1024x4", _TWO_EACH, _RAGGED)
+_INTEL_SUMS = _table(
+    "16x1p 64x1p 128x1p 256x1p 512x1p 1024x1p 768x2s 1024x2s",
+    "16x1 64x1 128x1 256x1 512x1 1024x1 768x2s 1024x2s",
+    "16x2 128x2 192x2 384x2 768x2s 768x3s",
+)
 
-TABLES = {"nvidia": _NVIDIA, "amd": _AMD, "intel": _INTEL}
+
+def _vendor(rows: Table, sums: Table, threads: int) -> dict[str, Table]:
+    tables = {name: sums if "norm_backward" in name else rows for name in _NVIDIA}
+    heaviest = {"softmax_dropout_backward": _table(_TWO_EACH, _TWO_EACH, _RAGGED)}
+    return tables | heaviest | _elementwise(threads)
 
 
-def default_schedule(target: Target, table: str, span: int, ragged: bool) -> Schedule:
-    """For rows that cover `span` columns of vectors."""
-    schedules = TABLES[target.vendor][table][ragged]
+TABLES = {
+    "nvidia": _NVIDIA,
+    "amd": _vendor(_AMD_ROWS, _AMD_SUMS, threads=64),
+    "intel": _vendor(_INTEL_ROWS, _INTEL_SUMS, threads=32),
+}
+
+
+def default_schedule(target: Target, table: str, kind: str, span: int) -> Schedule:
+    """For rows whose vectors cover `span` columns."""
+    schedules = TABLES[target.vendor][table][kind]
     return next(s for s in schedules if s.tier != "resident" or span <= s.cols)
 
 
 def widths(target: Target) -> list[int]:
     """Row widths that between them reach every entry of every table."""
-    found = set()
-    for table in TABLES[target.vendor].values():
-        found |= {s.cols for s in table.aligned if s.tier == "resident"}
-        found |= {s.cols - _COLS_A_VECTOR - 1 for s in table.ragged if s.tier == "resident"}
+    found = {
+        schedule.cols - (_COLS_A_VECTOR + 1) * (kind == "ragged")
+        for table in TABLES[target.vendor].values()
+        for kind, schedules in table.items()
+        for schedule in schedules
+        if schedule.tier == "resident"
+    }
     return sorted({*found, 2 * max(found), 2 * max(found) + 1})
 
 

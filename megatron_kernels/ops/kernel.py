@@ -55,7 +55,8 @@ class Problem(NamedTuple):
 
     def resolve(self, backend: Backend, target: Target) -> tuple[Request, Schedule]:
         name = self.kernel.label(self.choices) + "-ragged" * self.ragged
-        default = schedules.default_schedule(target, self.table, self.span, self.ragged)
+        kind = "ragged" if self.ragged else "fp32" if torch.float32 in self.choices else "aligned"
+        default = schedules.default_schedule(target, self.table, kind, self.span)
         reach = default.cols if default.tier == "resident" else "any"
         problem = f"{name}/{self.table}/{reach}"
         valid = schedules.alternatives(target, default, self.sums > 0)

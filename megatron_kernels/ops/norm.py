@@ -225,7 +225,7 @@ class NormBackward(NamedTuple):
         parameters = parameter_dtype(dx.dtype, self.weight, self.bias)
         launch.run(
             _BACKWARD,
-            "norm_backward",
+            "norm_backward_from_output" if self.from_output else "norm_backward",
             (dx.dtype, self.saved.dtype, parameters, self.dy.dtype, self.rms, self.from_output),
             rows,
             cols,

@@ -83,7 +83,7 @@ class SoftmaxForward(NamedTuple):
     causal: bool
     p: float
     seed: Tensor | None
-    factor: Tensor | None = None  # the scale, if it is a tensor
+    factor: Tensor | None = None  # multiplies the scale
 
     def check(self) -> None:
         x, mask = self.x, self.mask
@@ -102,9 +102,9 @@ class SoftmaxForward(NamedTuple):
         return empty_like(self.x), self.x.new_empty(shape, dtype=working_dtype(self.x.dtype))
 
     def launch(self, launch: Launch, y: Tensor, stats: Tensor) -> None:
-        masked = self.mask is not None
-        choices = (y.dtype, masked, self.seed is not None)
-        self.run(launch, _FORWARD, "masked_softmax" if masked else "softmax", choices, y, stats)
+        masked, drops = self.mask is not None, self.seed is not None
+        table = "softmax_dropout" if drops else "masked_softmax" if masked else "softmax"
+        self.run(launch, _FORWARD, table, (y.dtype, masked, drops), y, stats)
 
     def run(
         self,
@@ -172,9 +172,8 @@ class SoftmaxForward(NamedTuple):
         return hidden
 
     def scale_tensor(self) -> Tensor:
-        if self.factor is not None:
-            return self.factor
-        return self.x.new_full((), self.scale, dtype=working_dtype(self.x.dtype))
+        scale = self.x.new_full((), self.scale, dtype=working_dtype(self.x.dtype))
+        return scale if self.factor is None else scale * self.factor
 
     def save(self, ctx: Any, y: Tensor, stats: Tensor) -> None:
         ctx.settings = (self.scale, self.causal, self.p)
