@@ -56,9 +56,11 @@ def backend(given: str | None) -> Backend | None:
     return None if name == "auto" else backends.get_backend(name)
 
 
-def native_backend() -> Backend:
+def runnable_backend() -> Backend:
+    """The GPU's, or with no GPU the emulator."""
     with backends.use_backend("auto"):
-        return backends.backend_for(backends.default_device())
+        native = backends.backend_for(backends.default_device())
+    return native if native.compiled else backends.get_backend("cuda-emulated")
 
 
 def device_for(chosen: Backend) -> torch.device:

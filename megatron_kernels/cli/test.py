@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
             as_json=args.json,
         )
 
-    backend = chosen or _automatic()
+    backend = chosen or options.runnable_backend()
     device = options.device_for(backend)
     findings = _check_all(selected, backend, device, show_progress=True)
     rows = [
@@ -65,11 +65,6 @@ def run(args: argparse.Namespace) -> int:
     return 1 if failed else 0
 
 
-def _automatic() -> Backend:
-    native = options.native_backend()
-    return native if native.compiled else backends.get_backend("cuda-emulated")
-
-
 def _check_all(
     selected: Sequence[Case], backend: Backend, device: torch.device, show_progress: bool
 ) -> list[Finding]:
@@ -86,7 +81,7 @@ def _check_all(
 
 
 def _failures(selected: Sequence[Case], chosen: Backend | None, device: torch.device) -> list[str]:
-    backend = chosen or _automatic()
+    backend = chosen or options.runnable_backend()
     if backend.compiled and backend.device_type != device.type:
         device = options.device_for(backend)
     findings = _check_all(selected, backend, device, show_progress=False)

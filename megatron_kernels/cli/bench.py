@@ -1,0 +1,171 @@
+"""Time the kernels against the memory limit, beside torch and, if installed, Liger and apex.
+
+The limit is the least bytes that an op must move, over the bandwidth of a large copy on the same
+device. --tune instead tries each valid schedule, and stores the fastest correct ones in the cache.
+"""
+
+import argparse
+import importlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megatron_kernels import backends, settings
+from megatron_kernels.backends import Backend, tuning
+from megatron_kernels.bench import sizes, timing
+from megatron_kernels.bench.measure import OURS, Measurement, measure
+from megatron_kernels.bench.peers import PEERS
+from megatron_kernels.bench.tune import tune
+from megatron_kernels.checks import cases
+from megatron_kernels.checks.cases import Case
+from megatron_kernels.cli import options
+from megatron_kernels.cli.output import Progress, print_json, table
+from megatron_kernels.errors import SettingError
+
+_ON_CPU = "No GPU was timed: these figures are a CPU's, and say nothing of the kernels' speed."
+_PLOT_FORMATS = (".png", ".svg", ".pdf")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_common(parser)
+    options.add_list(parser, "--dtype", "some of bf16, fp16, fp32 (default: bf16)")
+    options.add_list(parser, "--width", "row widths (default: those of common models)")
+    options.add_list(parser, "--peers", f"none, or some of {', '.join(PEERS)} (default: all)")
+    parser.add_argument("--mib", type=float, help="size of a tensor (default: 256 on a GPU)")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument(
+        "--plot", nargs="?", const="bench.png", type=Path, metavar="FILE", help="draw the results"
+    )
+    mode.add_argument("--tune", action="store_true", help="find and store the best schedules")
+
+
+def run(args: argparse.Namespace) -> int:
+    backend = options.backend(args.backend) or options.runnable_backend()
+    device = options.device_for(backend)
+    on_gpu = device.type != "cpu"
+    mib = (256 if on_gpu else 0.125) if args.mib is None else args.mib
+    if not 0 < mib <= 2**20:
+        raise SettingError(f"--mib is {mib}; it must be a positive size, such as 256")
+    widths = options.widths(args.width)
+    selected = [
+        sizes.case_of_size(workload, cols, dtype, mib)
+        for workload in options.workloads(args.ops)
+        for dtype in options.dtypes(args.dtype, [torch.bfloat16])
+        for cols in widths or sizes.default_widths(workload)[: None if on_gpu else 1]
+        if cols > 1 or workload.op != "rotary"
+    ]
+    peers = _peers(args.peers, on_gpu)
+    if args.plot:
+        _check_can_plot(args.plot)
+    if backend.compiled or args.tune:
+        cases.record(selected, backend, backend.target(device)).build(Progress("compiling"))
+
+    about = {"backend": backend.name, "device": backend.device_name(device), "on_gpu": on_gpu}
+    try:
+        with backends.use_backend(backend.name):
+            timer = timing.Timer(device, mib)
+            about |= {"torch": torch.__version__, "copy_gb_per_second": timer.copy_bandwidth / 1e9}
+            if args.tune:
+                _tune(selected, backend, timer, about, args.json)
+            else:
+                _bench(selected, timer, peers, about, args)
+    except torch.cuda.OutOfMemoryError:
+        raise SettingError(f"{device} ran out of memory; pass a --mib below {mib:g}") from None
+    if not on_gpu and not args.json:
+        print(_ON_CPU)
+    return 0
+
+
+def _peers(given: list[str], on_gpu: bool) -> list[str]:
+    words = settings.words(" ".join(given)) or (list(PEERS) if on_gpu else ["eager"])
+    names = [settings.choose("--peers", word, ["none", *PEERS]) for word in words]
+    return [name for name in PEERS if name in names]
+
+
+def _check_can_plot(path: Path) -> None:
+    """Before the timing, which takes minutes."""
+    if path.suffix.lower() not in _PLOT_FORMATS:
+        raise SettingError(f"--plot is {path}; it must end in {', '.join(_PLOT_FORMATS)}")
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise SettingError(f"--plot is {path}, which cannot be written; choose another file")
+    try:
+        importlib.import_module("megatron_kernels.bench.plot")
+    except ImportError as error:
+        raise SettingError(f"--plot needs matplotlib ({error}): pip install matplotlib") from None
+
+
+def _bench(
+    selected: Sequence[Case],
+    timer: timing.Timer,
+    peers: Sequence[str],
+    about: dict[str, Any],
+    args: argparse.Namespace,
+) -> None:
+    results: list[Measurement] = []
+    progress = Progress("timing")
+    for done, case in enumerate(selected, 1):
+        results += measure(case, timer, peers)
+        progress(done, len(selected))
+    host = timing.host_microseconds(timer.device, torch.bfloat16) if about["on_gpu"] else {}
+    title = "{device}, {backend} backend, torch {torch}; copy {copy_gb_per_second:.0f} GB/s"
+    if args.json:
+        print_json({**about, "host_microseconds": host, "results": [r._asdict() for r in results]})
+    else:
+        print(title.format(**about), "Peers are in percent of the limit too.\n", sep="\n")
+        print(_results_table(results))
+        for reason in dict.fromkeys(
+            f"{r.implementation}: {r.refused}" for r in results if r.refused
+        ):
+            print(f"- {reason}")
+        for name, microseconds in host.items():
+            print(f"Host time of a tiny {name} with grad: {microseconds:.1f} us")
+    if args.plot:
+        plot = importlib.import_module("megatron_kernels.bench.plot")
+        plot.draw(results, title.format(**about), args.plot)
+
+
+def _results_table(results: Sequence[Measurement]) -> str:
+    peers = [name for name in dict.fromkeys(r.implementation for r in results) if name != OURS]
+    percent = {r[:5]: r.percent_of_limit for r in results}
+    rows = []
+    for r in (result for result in results if result.implementation == OURS):
+        theirs = (percent.get((*r[:3], peer, r.direction)) for peer in peers)
+        rows.append(
+            [r.op, r.dtype, r.shape[-1], r.direction, f"{r.microseconds:.1f}"]
+            + [f"{r.gb_per_second:.1f}", f"{r.percent_of_limit:.0f}%"]
+            + ["-" if value is None else f"{value:.0f}%" for value in theirs]
+        )
+    return table(["op", "dtype", "width", "pass", "us", "GB/s", "limit", *peers], rows)
+
+
+def _tune(
+    selected: Sequence[Case],
+    backend: Backend,
+    timer: timing.Timer,
+    about: dict[str, Any],
+    as_json: bool,
+) -> None:
+    outcomes, progress = [], Progress("tuning")
+    seen: set[str] = set()
+    for done, case in enumerate(selected, 1):
+        outcomes += tune(case, backend, timer, seen)
+        progress(done, len(selected))
+    path = tuning.path_for(backend, backend.target(timer.device))
+    if as_json:
+        names = [{"default": str(o.default), "winner": str(o.winner)} for o in outcomes]
+        tuned = [o._asdict() | named for o, named in zip(outcomes, names, strict=True)]
+        print_json({**about, "file": path, "tuned": tuned})
+        return
+    rows = [
+        [o.problem, o.default, f"{o.microseconds.get(str(o.default), float('nan')):.1f}"]
+        + [o.winner, f"{o.microseconds[str(o.winner)]:.1f}", len(o.microseconds)]
+        for o in outcomes
+    ]
+    print(table(["kernel", "default", "us", "winner", "us", "timed"], rows))
+    for outcome in outcomes:
+        for schedule, reason in outcome.rejected.items():
+            print(f"- rejected {schedule} for {outcome.problem}: {reason}")
+    print(f"The winners are in {path}")
