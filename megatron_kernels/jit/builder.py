@@ -98,6 +98,8 @@ def _built_elsewhere(entry: Entry, obstacle: BuildError) -> list[Path]:
         return whole
     if present:
         state = f"is damaged in the cache at {entry.root}"
+    elif os.path.exists(entry.root) and not os.access(entry.root, os.X_OK):
+        state = f"may be in the cache at {entry.root}, which is private to another user"
     elif entry.has_other_builds():
         state = f"is in the cache at {entry.root} only for other sources, another torch or CPU"
     else:

@@ -150,7 +150,7 @@ def _excerpt(log: str) -> str:
     lines = log.strip().splitlines()
     errors = (i for i, line in enumerate(lines) if re.search(r"\b(error|fatal)\b", line, re.I))
     start = max(0, min(next(errors, len(lines)) - 2, len(lines) - _SHOWN_LINES))
-    shown = [line[:400] for line in lines[start : start + _SHOWN_LINES]]
+    shown = [line[:400].rstrip() for line in lines[start : start + _SHOWN_LINES]]
     if hidden := len(lines) - len(shown):
         shown.append(f"({hidden} more lines)")
     return "\n".join(f"    {line}" for line in shown)

@@ -67,6 +67,16 @@ def test_a_name_that_a_stranger_took_first_is_refused(cluster, cache):
     assert cluster.start().output() == "42"
 
 
+def test_a_colleagues_private_cache_is_not_taken_for_an_empty_one(cluster):
+    cluster.start().output()
+    cluster.cache.chmod(0)
+    # Root passes every permission check unless it gives up that power.
+    drop = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"]
+    error = cluster.start(launcher=drop if os.geteuid() == 0 else []).error()
+    cluster.cache.chmod(0o700)
+    assert "private to another user" in error
+
+
 @pytest.mark.parametrize("mode", [0o2770, 0o770])
 def test_a_groups_cache_stays_the_groups_whatever_the_umask(cluster, mode):
     groups = [STRANGER] if os.geteuid() == 0 else os.getgroups()
