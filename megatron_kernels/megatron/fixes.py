@@ -31,6 +31,18 @@ def _plan_launcher(arguments: ModuleType) -> list[Edit]:
     return [patching.wrap(arguments, "parse_args", parse)]
 
 
+def _plan_no_deepspeed(training: ModuleType) -> list[Edit]:
+    if not patching.contains(training, "if args.deepspeed: args.deepspeed_config_dict ="):
+        return []
+    get_args = training.get_args
+
+    def get_model(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        vars(get_args()).setdefault("deepspeed_config_dict", None)  # the scripts read it regardless
+        return original(*args, **kwargs)
+
+    return [patching.wrap(training, "get_model", get_model)]
+
+
 def _unavailable(why: str, *functions: str) -> Mapping[str, object]:
     def refuse(function: str, *args: Any, **kwargs: Any) -> NoReturn:
         raise MegatronKernelsError(f"{function} {why}")
@@ -128,7 +140,9 @@ def _make_helper(folder: Path) -> None:
 
 PATCHES = (
     Patch("launcher", "megatron.arguments", _plan_launcher),
-    StandIn("torch-six", "torch._six", lambda: {"inf": math.inf}),
+    StandIn(
+        "torch-six", "torch._six", lambda: {"inf": math.inf}, lambda: "megatron.mpu" in sys.modules
+    ),
     Patch("numpy-float", "megatron.global_vars", _plan_numpy_float),
     StandIn("compression", "deepspeed.compression.compress", _compression),
     StandIn(
@@ -141,5 +155,6 @@ PATCHES = (
     StandIn("ipex", _IPEX, dict, _fork_is_importing_ipex),
     Patch("ipex", "megatron.model.rmsnorm", _withdraw_ipex),
     Patch("single-config", "megatron.training", _plan_single_config),
+    Patch("no-deepspeed", "megatron.training", _plan_no_deepspeed),
     Patch("dataset-helper", "megatron.data.dataset_utils", _plan_dataset_helper),
 )

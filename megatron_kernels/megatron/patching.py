@@ -69,6 +69,7 @@ class Record:
     off: set[str] = dataclasses.field(default_factory=set)
     applied: set[str] = dataclasses.field(default_factory=set)
     refused: dict[str, str] = dataclasses.field(default_factory=dict)
+    in_worker: bool = False  # of a DataLoader, whose parent has said all there is to say
 
 
 record = Record()
@@ -164,5 +165,5 @@ def is_first_rank() -> bool:
 @functools.cache
 def warn(message: str) -> None:
     """Once a message, and from one rank only."""
-    if is_first_rank():
+    if is_first_rank() and not record.in_worker:
         warnings.warn(f"megatron-kernels: {message}", stacklevel=2)

@@ -37,6 +37,7 @@ def _inherit(disabled: set[str], enabled: set[str], args: dict[str, Any] | None)
 
     global _inherited_args
     _inherited_args = args
+    patching.record.in_worker = args is not None
     install(disable=disabled, enable=enabled)
 
 

@@ -51,6 +51,26 @@ def redirect_cuda():
     random._set_cuda_rng_state = lambda state, device=-1: torch.set_rng_state(state)
 
 
+def pretend(kind):
+    """Sends deepspeedai's code down its branches for a GPU, with the tensors still on the CPU."""
+    from deepspeed.accelerator import get_accelerator
+
+    class Name(str):
+        __hash__ = str.__hash__
+
+        def __eq__(self, other):
+            return other == kind
+
+    def device_name(*_):
+        caller = sys._getframe(1).f_globals["__name__"]
+        return Name("cpu") if caller.startswith("megatron") else "cpu"
+
+    get_accelerator().device_name = device_name
+    get_accelerator().is_fp16_supported = lambda: True
+    rand = torch.rand
+    torch.rand = lambda *args, device=None, **kwargs: rand(*args, **kwargs)
+
+
 def record_logits(seen):
     import megatron_kernels as mk
 
@@ -67,6 +87,8 @@ def record_logits(seen):
 if __name__ == "__main__":
     if not torch.cuda.is_available() and not Path("megatron/core").is_dir():
         redirect_cuda()
+    if kind := os.environ["OBSERVED_PRETEND"]:
+        pretend(kind)
     logits = set()
     record_logits(logits)
     runpy.run_path(os.environ["OBSERVED_SCRIPT"], run_name="__main__")

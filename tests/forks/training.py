@@ -16,12 +16,18 @@ from tools.fork_workspace import Workspace
 ON_GPU = torch.cuda.is_available()
 COMPILED = backends.backend_for("cuda").name if ON_GPU else "cuda-emulated"
 MODEL = (
-    "--num-layers=2 --hidden-size=64 --num-attention-heads=4 --max-position-embeddings=64 "
-    "--seq-length=48 --micro-batch-size=2 --global-batch-size=4 --lr=3e-3 --lr-decay-style=constant "
-    "--lr-decay-iters=1000 --split=98,2,0 --eval-iters=1 --eval-interval=1000 --log-interval=1 "
+    "--num-layers=2 --hidden-size=64 --num-attention-heads=4 "
+    "--seq-length=48 --micro-batch-size=2 --global-batch-size=4 --lr=3e-3 "
+    "--lr-decay-style=constant --lr-decay-iters=1000 --split=98,2,0 --eval-iters=1 "
+    "--eval-interval=1000 --log-interval=1 "
     "--num-workers=0 --attention-dropout=0 --hidden-dropout=0 --init-method-std=0.05"
 )
-# With these and `--disable kernels`, the fork computes everything with its own torch code.
+GPT_KERNELS = {
+    f"{op}_{direction}"
+    for op in ("softmax", "norm", "activation", "dropout_add", "dropout_add_norm", "cross_entropy")
+    for direction in ("forward", "backward")
+}
+# With this and `--disable kernels`, the fork computes everything with its own torch code.
 UNFUSED = "--no-masked-softmax-fusion"
 
 
@@ -47,6 +53,9 @@ class Result:
         """What the summary lists after a label."""
         block = self.output.partition("megatron-kernels:\n")[2].replace("\n" + " " * 12, " ")
         return ", ".join(re.findall(rf"^  {label} +(.*)", block, re.M)).split(", ")
+
+    def launches(self, kernel):
+        return sum(count for _, name, count in self.ranks[0]["launches"] if name == kernel)
 
     @property
     def kernels(self):
@@ -77,6 +86,7 @@ class Fork:
         script="pretrain_gpt.py",
         observed=True,
         deepspeed=True,
+        pretend="",
     ):
         folder = Path(tempfile.mkdtemp(dir=self.workspace.folder))
         config = {
@@ -93,6 +103,8 @@ class Fork:
         command += [] if fused else ["--disable=kernels"]
         command += ["observed.py" if observed else script, *MODEL.split(), f"--train-iters={steps}"]
         command += self.workspace.data_arguments
+        if "--position-embedding-type" not in arguments:
+            command += ["--max-position-embeddings=64"]
         if deepspeed:
             command += ["--deepspeed", f"--deepspeed_config={folder}/config.json"]
             command += [f"--zero-stage={zero}"]
@@ -104,6 +116,7 @@ class Fork:
             cwd=self.workspace.folder,
             timeout=1200,
             OBSERVED_SCRIPT=script,
+            OBSERVED_PRETEND="" if ON_GPU else pretend,
             OBSERVED_FOLDER=folder,
             CUDA_DEVICE_MAX_CONNECTIONS=1,
             MEGATRON_KERNELS_BACKEND=backend if fused else "torch",
@@ -118,3 +131,7 @@ def assert_follows(ours, theirs, dtype="bf16"):
     assert theirs.losses[-1] < theirs.losses[0]
     tolerance = 1e-4 if dtype == "fp32" else torch.finfo(torch.bfloat16).eps
     torch.testing.assert_close(ours.losses, theirs.losses, rtol=tolerance, atol=0)
+    # Adam hides a gradient's scale from the loss. The first norm is of the same weights in both,
+    # and is logged to three decimals.
+    first = ours.gradient_norms[:1], theirs.gradient_norms[:1]
+    torch.testing.assert_close(*first, rtol=tolerance, atol=1e-3)

@@ -1,0 +1,162 @@
+"""deepspeedai/Megatron-DeepSpeed, unmodified, against its own unfused code."""
+
+import shutil
+
+import pytest
+import torch
+from forks.training import GPT_KERNELS, assert_follows
+
+pytestmark = pytest.mark.fork
+
+DROPOUT = "--attention-dropout=0.1 --hidden-dropout=0.1"
+TP2 = "--tensor-model-parallel-size=2"
+ROPE = "--use-rotary-position-embeddings"
+LLAMA = f"--normalization=rmsnorm --swiglu {ROPE} --num-key-value-heads=2 --disable-bias-linear"
+
+
+@pytest.fixture
+def train(fork):
+    return fork("deepspeedai").train
+
+
+@pytest.mark.parametrize(
+    ("arguments", "job"),
+    [
+        pytest.param("", {"steps": 100}, id="100-steps"),
+        pytest.param(TP2, {"ranks": 2, "launcher": "deepspeed"}, id="tp2-deepspeed"),
+        pytest.param(
+            "--pipeline-model-parallel-size=2", {"ranks": 2, "launcher": "mpich"}, id="pp2-mpich"
+        ),
+        pytest.param(
+            "--no-pipeline-parallel", {"ranks": 2, "zero": 2, "pretend": "cuda"}, id="zero2"
+        ),
+        pytest.param("--apply-layernorm-1p", {"dtype": "fp16", "pretend": "cuda"}, id="fp16-1p"),
+    ],
+)
+def test_loss_follows_the_unfused_run(train, arguments, job):
+    ours, theirs = train(arguments, **job), train(arguments, fused=False, **job)
+    assert_follows(ours, theirs)
+    assert ours.kernels >= GPT_KERNELS
+    assert "torch.float32" not in ours.ranks[-1]["logits"] != []
+    assert ours.output.count("megatron-kernels:\n") == 1
+    assert theirs.summary("fused") == ["nothing"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "job", "kernels"),
+    [
+        pytest.param(
+            "--no-pipeline-parallel --reset-attention-mask --seq-length=47",
+            {"pretend": "xpu"},
+            GPT_KERNELS,
+            id="documents-odd-length-xpu",
+        ),
+        pytest.param(LLAMA, {"pretend": "cuda"}, {"rotary", "activation_backward"}, id="llama"),
+        pytest.param(
+            f"--no-pipeline-parallel --swiglu {ROPE} --rotary-percent=0.5 --normalization=rmsnorm",
+            {"zero": 3},
+            {"rotary", "activation_backward", "norm_backward"},
+            id="zero3-biased-swiglu",
+        ),
+        pytest.param(
+            f"{TP2} --sequence-parallel --no-pipeline-parallel",
+            {"ranks": 2, "pretend": "cuda", "deepspeed": False},
+            GPT_KERNELS,
+            id="sequence-parallel-without-deepspeed",
+        ),
+        pytest.param(
+            "--no-pipeline-parallel --num-experts=2", {}, GPT_KERNELS, id="mixture-of-experts"
+        ),
+    ],
+)
+def test_variants_equal_the_unfused_run_in_fp32(train, arguments, job, kernels):
+    ours = train(arguments, dtype="fp32", **job)
+    assert_follows(ours, train(arguments, dtype="fp32", fused=False, **job), "fp32")
+    assert ours.kernels >= kernels
+
+
+def test_recomputation_under_tensor_parallelism_repeats_the_dropout(train):
+    plain = train(f"{TP2} {DROPOUT}", ranks=2)
+    assert "softmax_dropout_backward" in plain.kernels
+    for recompute in ("--checkpoint-activations", "--recompute-granularity=selective"):
+        again = train(f"{TP2} {DROPOUT} {recompute}", ranks=2)
+        assert again.launches("softmax_forward") > plain.launches("softmax_forward")
+        assert torch.equal(again.losses, plain.losses)
+
+
+def test_with_dropout_the_loss_stays_within_the_spread_between_seeds(train):
+    def late_loss(seed, fused):
+        return train(f"{DROPOUT} --seed={seed}", steps=100, fused=fused).losses[-20:].mean()
+
+    theirs = torch.stack([late_loss(seed, fused=False) for seed in (1, 2, 3)])
+    assert abs(late_loss(1, fused=True) - theirs[0]) <= theirs.max() - theirs.min()
+
+
+def _layout(value):
+    if isinstance(value, dict):
+        return {key: _layout(item) for key, item in value.items()}
+    return (value.dtype, value.shape) if isinstance(value, torch.Tensor) else type(value)
+
+
+def test_checkpoints_resume_and_pass_both_ways(train, tmp_path):
+    def run(arguments, **job):
+        return train(arguments, pretend="cuda", zero=1, **job)
+
+    whole = {}
+    for fused in (True, False):
+        folder = tmp_path / str(fused)
+        whole[fused] = run(f"{DROPOUT * fused} --save={folder} --save-interval=4", fused=fused)
+        shutil.rmtree(folder / "global_step8")
+        (folder / "latest").write_text("global_step4")
+    assert torch.equal(run(f"{DROPOUT} --load={tmp_path}/True").losses, whole[True].losses[4:])
+
+    theirs_resumed = run(f"--load={tmp_path}/False")
+    torch.testing.assert_close(theirs_resumed.losses, whole[False].losses[4:], rtol=2**-7, atol=0)
+    assert_follows(run(f"--load={tmp_path}/True"), run(f"--load={tmp_path}/True", fused=False))
+
+    files = sorted((tmp_path / "True/global_step4").glob("*.pt"))
+    assert not any(b"megatron_kernels." in path.read_bytes() for path in files)
+    layers = [path for path in files if path.name.startswith("layer_")]
+    assert len(layers) == 4
+    for path in layers:
+        twin = tmp_path / "False/global_step4" / path.name
+        assert _layout(torch.load(path)) == _layout(torch.load(twin))
+
+
+def test_the_forks_switches_turn_fusion_off(train):
+    switches = "--no-masked-softmax-fusion --no-bias-gelu-fusion --no-bias-dropout-fusion"
+    result = train(switches, steps=2)
+    assert {name.partition("_")[0] for name in result.kernels} == {"norm", "cross"}
+    assert "softmax: --no-masked-softmax-fusion" in result.summary("not used")
+
+
+@pytest.mark.parametrize("arguments", ["", "--no-pipeline-parallel --reset-attention-mask"])
+def test_sdpa_trains_the_same_model(train, arguments):
+    ours = train(arguments, options="--attention sdpa", dtype="fp32")
+    assert_follows(ours, train(arguments, fused=False, dtype="fp32"), "fp32")
+    assert "softmax_forward" not in ours.kernels
+    assert "sdpa" in ours.summary("fused")
+
+
+def test_rope_angles_gives_the_pipeline_models_embedding(train):
+    pipeline = train(ROPE, dtype="fp32")
+    repaired = train(f"{ROPE} --no-pipeline-parallel", options="--enable rope-angles", dtype="fp32")
+    left = train(f"{ROPE} --no-pipeline-parallel", dtype="fp32")
+    assert_follows(repaired, pipeline, "fp32")
+    assert not torch.allclose(left.losses, pipeline.losses, rtol=1e-4, atol=0)
+    assert ["rope-angles`" in each.output for each in (pipeline, repaired, left)] == [0, 0, 1]
+
+
+def test_loader_workers_can_be_forked_or_spawned(train):
+    forked, spawned = (
+        train("--num-workers=1", options=f"--workers {method}", observed=False, steps=3)
+        for method in ("fork", "spawn")
+    )
+    assert len(forked.losses) == 3
+    assert torch.equal(forked.losses, spawned.losses)
+
+
+def test_everything_is_compiled_before_the_first_step(train, tmp_path, monkeypatch):
+    monkeypatch.setenv("MEGATRON_KERNELS_CACHE", str(tmp_path))
+    result = train(f"{DROPOUT} {ROPE}", steps=1)
+    assert result.errors.count("megatron_kernels: compiling") == 1
