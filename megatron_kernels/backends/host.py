@@ -32,7 +32,7 @@ def cxx() -> list[str]:
     value = settings.text("CXX")
     try:
         # A path with spaces in it is usually typed without quotes.
-        words = [value] if which(value) else shlex.split(value) or ["g++"]
+        words = [value] if value and which(value) else shlex.split(value) or ["g++"]
     except ValueError:
         words = [value]
     program = which(words[0])
