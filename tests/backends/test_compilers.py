@@ -74,8 +74,9 @@ def test_a_host_compiler_that_nvcc_rejects(tiny_backend, tmp_path, monkeypatch):
     too_new.write_text(f'#!/bin/sh\nexec {shutil.which("g++")} -U__GNUC__ -D__GNUC__=99 "$@"\n')
     too_new.chmod(0o755)
     monkeypatch.setenv("CXX", str(too_new))
-    with pytest.raises(BuildError, match=f"(?s)unsupported GNU version.*CXX.*now {too_new}"):
+    with pytest.raises(BuildError, match=r"(?s)unsupported GNU version.*CXX") as error:
         build(tiny_backend("cuda"), "sm_90")
+    assert f"it is now {too_new}" in str(error.value)
 
 
 @pytest.mark.parametrize("setting", ["CUDA_HOME", "CXX", "TMPDIR"])
