@@ -3,6 +3,7 @@
 Each op is called on a few rows of the right width. One that is missed compiles on first use.
 """
 
+import sys
 from argparse import Namespace
 from collections.abc import Iterator
 
@@ -56,7 +57,8 @@ def _calls(args: Namespace, device: torch.device) -> Iterator[tuple[Tensor, ...]
         yield (mk.rms_norm(rows(hidden, stream), (hidden,), **norm),)
     elif "norm" in fused:
         # Only the fork's GPU class saves the output, and its final norm does so regardless.
-        may_save_output = device.type == "cuda" and hasattr(args, "mem_efficient_ln")
+        gpu_class = "megatron.model.fused_layer_norm" in sys.modules
+        may_save_output = gpu_class and hasattr(args, "mem_efficient_ln")
         for saves in {may_save_output, may_save_output and args.mem_efficient_ln}:
             x, shift = rows(hidden, stream), empty(hidden)
             yield (mk.layer_norm(x, (hidden,), bias=shift, memory_efficient=saves, **norm),)

@@ -1,0 +1,81 @@
+"""Real two-rank jobs on loopback."""
+
+import json
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+from distributed import launching
+
+RANKS = Path(__file__).with_name("ranks.py")
+CPU_ONLY = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
+
+
+def run_job(launcher, *arguments, **variables):
+    command = [*launching.launcher(launcher, 2), "megatron_kernels", "run", RANKS, *arguments]
+    return launching.run(command, **CPU_ONLY, **variables).stdout
+
+
+@pytest.mark.toolchain
+def test_init_and_reduce_under_mpich():
+    assert run_job("mpich", "collectives").count("agrees") == 2
+
+
+def test_deepspeed_trains_as_one_process_would():
+    pytest.importorskip("deepspeed")
+    output = run_job("deepspeed", "deepspeed_training", MEGATRON_KERNELS_BACKEND="cuda-emulated")
+    assert output.count("agrees") == 2
+
+
+def test_preflight_under_torchrun_prints_one_table():
+    output = run_job("torchrun", "preflight", "none", "0", "120")
+    rows = [line.split() for line in output.splitlines() if socket.gethostname() in line]
+    assert rows == [[rank, socket.gethostname(), "cpu", "ok", "ok"] for rank in "01"]
+    assert output.count("All 2 ranks passed.") == 1
+
+
+def preflight(fault, culprit, timeout=120, ranks=(0, 1)):
+    """Started by hand, so that no launcher ends the survivors, as under srun."""
+    shared = launching.environment(WORLD_SIZE=2, MASTER_ADDR="127.0.0.1", **CPU_ONLY)
+    command = [sys.executable, RANKS, "preflight", fault, culprit, timeout]
+    processes = [
+        launching.start(command, {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)})
+        for rank in ranks
+    ]
+    results = [launching.finish(process) for process in processes]
+    assert all(result.returncode for result in results)
+    return results
+
+
+@pytest.mark.parametrize(
+    ("fault", "kernels", "collectives", "message"),
+    [
+        ("miscomputes", "FAILED", "ok", "softmax is off by 3"),
+        ("raises", "FAILED", "ok", "uncorrectable ECC error"),
+        ("corrupts", "ok", "FAILED", "broadcast gave wrong values"),
+    ],
+)
+def test_preflight_names_a_failing_rank(fault, kernels, collectives, message):
+    first, second = preflight(fault, 1)
+    good, bad = json.loads(first.stdout)["ranks"]
+    assert (good["kernels"], good["collectives"], good["failures"]) == ("ok", "ok", [])
+    assert (bad["host"], bad["device"]) == (socket.gethostname(), "cpu")
+    assert (bad["kernels"], bad["collectives"]) == (kernels, collectives)
+    assert message in bad["failures"][0]
+    assert second.stdout == ""
+
+
+@pytest.mark.parametrize(
+    ("fault", "ranks"), [("dies", (0, 1)), ("hangs", (0, 1)), ("absent", (0,))]
+)
+def test_preflight_outlives_a_silent_rank(fault, ranks):
+    first, *_ = preflight(fault, 1, timeout=4, ranks=ranks)
+    good, bad = json.loads(first.stdout)["ranks"]
+    assert (good["kernels"], good["failures"]) == ("ok", [])
+    assert bad["kernels"] == "NO ANSWER"
+
+
+def test_preflight_outlives_rank_0():
+    _, second = preflight("dies", 0, timeout=5)
+    assert "rank 0 at 127.0.0.1" in second.stderr

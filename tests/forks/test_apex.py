@@ -1,0 +1,100 @@
+"""The stand-ins for apex's optimizers and multi-tensor ops."""
+
+import copy
+
+import pytest
+import torch
+
+from megatron_kernels.megatron import apex
+from megatron_kernels.megatron.optimizers import FusedAdam, FusedSGD
+
+OPTIONS = {"lr": 0.1, "betas": (0.8, 0.9), "eps": 1e-3, "weight_decay": 0.2}
+
+
+def parameters(dtype=torch.float32):
+    torch.manual_seed(0)
+    return [torch.randn(shape).to(dtype).requires_grad_() for shape in ((5, 3), (7,))]
+
+
+def take_steps(optimizer, steps):
+    tensors = [p for group in optimizer.param_groups for p in group["params"]]
+    for step in steps:
+        torch.manual_seed(step)
+        for p in tensors:
+            p.grad = torch.randn(p.shape[::-1]).t().to(p.dtype)  # not laid out like p
+        optimizer.step()
+    return tensors
+
+
+@pytest.mark.parametrize(
+    ("decoupled", "kind"), [(True, torch.optim.AdamW), (False, torch.optim.Adam)]
+)
+def test_adam_steps_as_torchs(decoupled, kind):
+    ours = take_steps(FusedAdam(parameters(), adam_w_mode=decoupled, **OPTIONS), range(5))
+    torch.testing.assert_close(ours, take_steps(kind(parameters(), **OPTIONS), range(5)))
+
+
+def test_adam_state_has_apexs_layout_and_resumes_from_it():
+    reference = torch.optim.AdamW(parameters(), **OPTIONS)
+    tensors = take_steps(reference, range(3))
+    as_torch_saves = copy.deepcopy(reference.state_dict())
+    as_apex_saves = {
+        "state": {
+            key: {name: state[name].clone() for name in ("exp_avg", "exp_avg_sq")}
+            for key, state in as_torch_saves["state"].items()
+        },
+        "param_groups": [{**OPTIONS, "bias_correction": True, "step": 3, "params": [0, 1]}],
+    }
+    fresh = FusedAdam(parameters(), **OPTIONS)
+    take_steps(fresh, range(3))
+    assert fresh.state_dict()["param_groups"] == as_apex_saves["param_groups"]
+    torch.testing.assert_close(fresh.state_dict()["state"], as_apex_saves["state"])
+
+    resumed = [FusedAdam(copy.deepcopy(tensors)) for _ in range(2)]
+    take_steps(reference, range(3, 6))
+    for optimizer, saved in zip(resumed, (as_apex_saves, as_torch_saves), strict=True):
+        optimizer.load_state_dict(saved)
+        torch.testing.assert_close(take_steps(optimizer, range(3, 6)), tensors)
+
+
+def test_adam_keeps_fp32_moments_for_16_bit_parameters():
+    first = FusedAdam(parameters(torch.bfloat16), **OPTIONS)
+    tensors = take_steps(first, range(2))
+    assert not torch.equal(tensors[0], parameters(torch.bfloat16)[0])
+    second = FusedAdam(copy.deepcopy(tensors))
+    second.load_state_dict(copy.deepcopy(first.state_dict()))
+    assert second.state_dict()["state"][0]["exp_avg"].dtype == torch.float32
+    assert torch.equal(take_steps(second, [2])[0], take_steps(first, [2])[0])
+
+
+def test_options_that_would_be_ignored_are_refused():
+    with pytest.raises(ValueError, match="amsgrad"):
+        FusedAdam(parameters(), amsgrad=True)
+    with pytest.raises(ValueError, match="wd_after_momentum"):
+        FusedSGD(parameters(), 0.1, wd_after_momentum=True)
+
+
+@pytest.mark.parametrize("bad", [None, float("inf"), float("nan")])
+def test_norm_and_scale_flag_values_that_are_not_finite(bad):
+    tensors = [
+        torch.full((4,), 300.0).half(),
+        torch.empty(0).half(),
+        torch.full((1,), 800.0).half(),
+    ]
+    if bad is not None:
+        tensors[0][1] = bad
+    flags = torch.zeros(2, 1, dtype=torch.int32)
+    total, each = apex.multi_tensor_applier(apex.multi_tensor_l2norm, flags[0], [tensors], True)
+    wide = [torch.empty(t.shape) for t in tensors]
+    apex.multi_tensor_applier(apex.multi_tensor_scale, flags[1], [tensors, wide], 1000.0)
+    assert flags.flatten().tolist() == [bad is not None] * 2
+    if bad is None:
+        assert (total.tolist(), each.tolist(), wide[2].item()) == ([1000], [600, 0, 800], 8e5)
+        apex.multi_tensor_applier(apex.multi_tensor_scale, flags[1], [wide, tensors], 2**-10)
+        assert tensors[2].item() == 781.0
+
+
+def test_weight_gradient_accumulates():
+    x, dy, main_grad = torch.randn(3, 2, 4).half(), torch.randn(3, 2, 5).half(), torch.ones(5, 4)
+    apex.accumulate_weight_gradient(x, dy, main_grad)
+    torch.testing.assert_close(main_grad, 1 + torch.einsum("sbo,sbi->oi", dy.float(), x.float()))

@@ -1,0 +1,146 @@
+"""`install()` and `run`, each in a new process, on megatron-core or on a mock of a fork."""
+
+import importlib.metadata
+import sys
+import textwrap
+import types
+from pathlib import Path
+
+import pytest
+from distributed import launching
+
+from megatron_kernels.cli.main import main
+from megatron_kernels.megatron import NAMES, patching
+
+RUN = [sys.executable, "-m", "megatron_kernels", "run"]
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(textwrap.dedent(text))
+
+
+@pytest.fixture
+def mock_fork(tmp_path):
+    """The least that is taken for a fork."""
+    files = {
+        "megatron/__init__.py": "from . import global_vars",
+        "megatron/global_vars.py": "_GLOBAL_ARGS = None",
+        "megatron/fused_kernels/__init__.py": "def load(args): raise SystemExit('nvcc')",
+    }
+    write(tmp_path, files)
+    return tmp_path
+
+
+def test_megatron_core_runs_on_the_kernels_and_keeps_its_own_paths():
+    try:
+        importlib.metadata.version("megatron-core")
+    except importlib.metadata.PackageNotFoundError:
+        pytest.skip("needs megatron-core")
+    script = Path(__file__).with_name("with_megatron_core.py")
+    done = launching.run([sys.executable, script], MEGATRON_KERNELS_BACKEND="cuda-emulated")
+    assert "fused     softmax, norm\n" in done.stdout
+    assert "is not applied" not in done.stderr
+
+
+def test_run_gives_the_script_its_arguments_job_and_exit_status(tmp_path):
+    script = """
+        import os, sys, neighbour
+        print(__name__, sys.argv[1:], [os.environ[name] for name in ("RANK", "WORLD_SIZE")])
+        sys.exit(7)
+    """
+    write(tmp_path, {"a b$/script.py": script, "a b$/neighbour.py": ""})
+    arguments = ["--", "--help", "--attention", "$HOME; x", "run", ""]
+    command = [*RUN, tmp_path / "a b$/script.py", *arguments]
+    done = launching.finish(launching.start(command, launching.environment()))
+    assert (done.stdout, done.returncode) == (f"__main__ {arguments} ['0', '1']\n", 7)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "name the script"),
+        (["absent.py"], "no script 'absent.py'"),
+        (["--disable", "sofmax", __file__], "valid values are softmax"),
+        (["--enable", "norm", __file__], "valid values are sdpa, rope-angles"),
+    ],
+)
+def test_run_refuses_bad_arguments(arguments, message, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    assert main(["run", *arguments]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_fork_gets_stand_ins_in_workers_too_and_a_changed_one_a_warning(mock_fork):
+    changed = """
+        class FusedScaleMaskSoftmax:
+            def forward(self, x, mask):
+                return self.is_kernel_available(mask) and self.forward_fused_softmax(x, mask)
+            def is_kernel_available(self, mask, b, np, sq, sk): return "its own"
+            def forward_fused_softmax(self, input, mask, window): pass
+    """
+    script = """
+        import argparse, torch, amp_C, apex, megatron_kernels as mk, scaled_softmax_cuda
+        from megatron import fused_kernels, global_vars
+
+        class Lengths(torch.utils.data.Dataset):
+            def __getitem__(self, index):
+                return global_vars._GLOBAL_ARGS.seq_length, apex.optimizers.FusedAdam.__name__
+
+        if __name__ == "__main__":
+            mk.install()
+            from megatron.model.fused_softmax import FusedScaleMaskSoftmax
+            print(FusedScaleMaskSoftmax().is_kernel_available(*range(5)))
+            print(fused_kernels.load.__module__)
+            global_vars._GLOBAL_ARGS = argparse.Namespace(seq_length=9, hook=lambda: None)
+            for method in ("fork", "spawn"):
+                print(*torch.utils.data.DataLoader(
+                    Lengths(), None, sampler=[0], num_workers=1, multiprocessing_context=method
+                ))
+            try:
+                mk.install(disable=["norm"])
+            except mk.MegatronKernelsError as error:
+                print(str(error).partition(";")[0])
+    """
+    write(mock_fork, {"megatron/model/fused_softmax.py": changed, "script.py": script})
+    done = launching.run([*RUN, mock_fork / "script.py"], MEGATRON_KERNELS_DISABLE=" Build;")
+    assert done.stdout.splitlines() == [
+        "its own",
+        "megatron.fused_kernels",
+        *["[9, 'FusedAdam']"] * 2,
+        "megatron is already imported",
+    ]
+    assert (
+        "softmax is not applied: FusedScaleMaskSoftmax.forward_fused_softmax takes" in done.stderr
+    )
+
+
+def test_a_real_apex_is_never_shadowed(mock_fork):
+    script = """
+        import megatron_kernels as mk
+        mk.install()
+        import importlib.util, megatron, apex.optimizers
+        print(apex.optimizers.FusedAdam, importlib.util.find_spec("amp_C"))
+    """
+    apex = {"apex/__init__.py": "", "apex/optimizers.py": "FusedAdam = 'real'"}
+    write(mock_fork, {**apex, "script.py": script})
+    done = launching.run([sys.executable, mock_fork / "script.py"])
+    assert done.stdout == "real None\n"
+    assert "built without amp_C" in done.stderr
+
+
+def test_a_patch_that_fails_half_way_changes_nothing(monkeypatch):
+    monkeypatch.setattr(patching, "record", patching.Record())
+    module = types.SimpleNamespace(first=1)
+    patch = patching.Patch(
+        "pair", "", lambda m: [patching.replace(m, n, 2) for n in ("first", "second")], False
+    )
+    with pytest.warns(UserWarning, match="pair is not applied.*second"):
+        patching.apply(patch, module)
+    assert (vars(module), patching.record.applied) == ({"first": 1}, set())
+
+
+def test_the_manual_lists_every_patch():
+    manual = (launching.ROOT / "docs/megatron.md").read_text()
+    assert [name for name in NAMES if f"| `{name}` |" not in manual] == []
