@@ -82,6 +82,7 @@ def measure(backend: Backend, target: Target, specs: Sequence[KernelSpec]) -> li
     lines = [*(f'#include "{header}"' for header in headers), "namespace mk {"]
     for number, spec in enumerate(specs):
         lines.append(f"struct Numbered{number} : {spec.instance} {{}};")
+        lines.append(f"static_assert(sizeof(Numbered{number}::Shared) <= {target.shared_bytes});")
         lines.append(f"template int launch_packed<Numbered{number}>(const void*);")
     with tempfile.TemporaryDirectory() as folder:
         source, output = Path(folder, f"kernels{backend.source_suffix}"), Path(folder, "output")

@@ -33,18 +33,23 @@ class Schedule(NamedTuple):
         """That a group has in its registers at once."""
         return self.threads * self.vectors * _COLS_A_VECTOR
 
-    def groups(self, target: Target) -> int:
+    def groups(self, target: Target, sums: int) -> int:
         """Rows in a block. Narrow rows share one, since very small blocks limit occupancy."""
-        return max(1, max(128, 4 * target.lanes) // self.threads)
+        groups = max(1, max(128, 4 * target.lanes) // self.threads)
+        # Groups add up their column sums in shared memory, which must hold them all.
+        while groups > 1 and groups * sums * self.cols * 4 > target.shared_bytes - _REDUCTION_BYTES:
+            groups //= 2
+        return groups
 
     def instance(self, target: Target, width: int, ragged: bool, sums: int) -> str:
         """The C++ type, for vectors of `width` elements and a kernel with `sums` column sums."""
         vectors = self.vectors * _COLS_A_VECTOR // width
-        block = self.threads * self.groups(target)
+        groups = self.groups(target, sums)
+        block = self.threads * groups
         min_blocks = _NVIDIA_REGISTERS // (block * self.registers) if self.registers else 1
         fitting = (target.shared_bytes - _REDUCTION_BYTES) // (block * width * 4)
         shared_sums = min(sums * vectors, fitting) if self.shared_sums else 0
-        numbers = (self.threads, vectors, width, ragged, self.groups(target), max(min_blocks, 1))
+        numbers = (self.threads, vectors, width, ragged, groups, max(min_blocks, 1))
         values = ", ".join(str(int(n)) for n in (*numbers, shared_sums, self.prefetch))
         return f"Schedule<{self.tier}, {values}>"
 
@@ -189,7 +194,7 @@ def widths(target: Target) -> list[int]:
     return sorted({*found, 2 * max(found), 2 * max(found) + 1})
 
 
-def alternatives(target: Target, default: Schedule, has_sums: bool) -> list[Schedule]:
+def alternatives(target: Target, default: Schedule, sums: int) -> list[Schedule]:
     """The schedules that can stand in for `default`, which comes first."""
     threads = [2**n for n in range(2, 11)] + [192, 384, 768]
     threads = [t for t in threads if t <= target.max_threads]
@@ -201,10 +206,8 @@ def alternatives(target: Target, default: Schedule, has_sums: bool) -> list[Sche
         vectors = {1, 2, 4} if default.vectors > 1 else {1}
         shapes = list(itertools.product([default.threads, *near], sorted(vectors)))
     found = [default, *(Schedule(t, v, tier=default.tier) for t, v in shapes)]
-    if has_sums:
-        # Groups that share a block meet in shared memory, which must hold all their sums.
-        found = [s for s in found if s == default or s.groups(target) == 1 or s.vectors <= 2]
-    if has_sums and default.tier == "resident":
+    found = [s for s in found if s.threads * s.groups(target, sums) % target.lanes == 0]
+    if sums and default.tier == "resident":
         options = [(True, False), (False, True), (True, True)]
         found += [s._replace(prefetch=p, shared_sums=m) for s in found for p, m in options]
     elif default.prefetch:

@@ -59,7 +59,7 @@ class Problem(NamedTuple):
         default = schedules.default_schedule(target, self.table, kind, self.span)
         reach = default.cols if default.tier == "resident" else "any"
         problem = f"{name}/{self.table}/{reach}"
-        valid = schedules.alternatives(target, default, self.sums > 0)
+        valid = schedules.alternatives(target, default, self.sums)
         schedule = tuning.choose(backend, target, problem, valid)
         instance = self.kernel.template.format(
             *map(_word, self.choices),
@@ -98,7 +98,7 @@ class Instance:
         self._pack, self._launch = layout.pack, library.mk_launch
         self._counted_as = (backend.name, problem.kernel.name)
         self._max_grid_threads = target.max_grid_threads
-        self._groups = schedule.groups(target)
+        self._groups = schedule.groups(target, problem.sums)
         tiles = -(-problem.span // schedule.cols) if schedule.tier == "tiled" else 1
         self._tiles = divisor(tiles)
 

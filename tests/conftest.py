@@ -1,0 +1,81 @@
+"""Runs a test that takes `device` once on each backend, and checks that its kernels did the work."""
+
+import os
+from pathlib import Path
+
+import pytest
+import toolchains
+import torch
+
+from megatron_kernels import backends, settings
+from megatron_kernels.ops import kernel, launch_counts
+
+# All tests and workers share their builds, and leave the user's cache and tuning alone.
+os.environ[settings.CACHE] = str(Path(__file__).resolve().parents[1] / "build" / "test-cache")
+
+BACKENDS = {
+    "torch": [],
+    "cuda-emulated": [],
+    "hip-emulated": [],
+    "sycl-cpu": [pytest.mark.toolchain],
+    "gpu": [pytest.mark.gpu],
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backend",
+        action="append",
+        choices=list(BACKENDS),
+        help="run only the op tests, on this backend",
+    )
+    parser.addoption("--fuzz-seeds", type=int, default=4, help="of 100 calls each")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "backends(*names): the only backends that `device` takes")
+    torch.set_num_threads(1)
+
+
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames and "ops" in metafunc.definition.path.parts[-2:]:
+        only = metafunc.definition.get_closest_marker("backends")
+        names = only.args if only else BACKENDS
+        metafunc.parametrize("backend", [pytest.param(n, marks=BACKENDS[n]) for n in names])
+    if "fuzz_seed" in metafunc.fixturenames:
+        metafunc.parametrize("fuzz_seed", range(metafunc.config.getoption("--fuzz-seeds")))
+
+
+def pytest_collection_modifyitems(config, items):
+    gpus = max(torch.cuda.device_count(), torch.xpu.device_count())
+    if wanted := config.getoption("--backend"):
+        items[:] = [
+            item
+            for item in items
+            if hasattr(item, "callspec") and item.callspec.params.get("backend") in wanted
+        ]
+    for item in items:
+        for marker, needed, reason in (("gpu", 1, "a GPU"), ("multi_gpu", 2, "two GPUs")):
+            if item.get_closest_marker(marker) and gpus < needed:
+                item.add_marker(pytest.mark.skip(reason=f"needs {reason}"))
+
+
+@pytest.fixture
+def device(backend):
+    if backend == "sycl-cpu":
+        toolchains.require("sycl")
+    place = backends.default_device() if backend == "gpu" else torch.device("cpu")
+    torch.manual_seed(0)
+    launch_counts.clear()
+    with backends.use_backend("auto" if backend == "gpu" else backend):
+        chosen = backends.backend_for(place)
+        yield place
+    assert {name for name, _ in launch_counts} == ({chosen.name} if backend != "torch" else set())
+
+
+@pytest.fixture
+def fresh_instances():
+    """For a test that changes which library a problem gets."""
+    kernel.instances.clear()
+    yield kernel.instances.clear
+    kernel.instances.clear()
