@@ -14,9 +14,12 @@ struct ValueAndSlope {
 
 // x * sigmoid(u), and its slope given du/dx.
 MK_DEVICE ValueAndSlope times_sigmoid(float x, float u, float du) {
-  const float sigmoid = fast_reciprocal(1 + fast_exp2(u * -log2_e));
+  const float odds = fast_exp2(u * -log2_e);
+  const float sigmoid = fast_reciprocal(1 + odds);
+  // sigmoid - 1, without the cancellation. Where the odds overflow, the maximum skips the NaN.
+  const float shortfall = max_number(-odds * sigmoid, -1);
   const float value = x * sigmoid;
-  return {value, sigmoid + value * (1 - sigmoid) * du};
+  return {value, sigmoid - value * shortfall * du};
 }
 
 struct Silu {

@@ -122,13 +122,13 @@ struct SoftmaxForward : RowKernel<S> {
   MK_DEVICE static void run(const Params& p, typename Group<S>::Shared& shared, int64_t block) {
     Group<S> group(p.grid, shared, block);
     const Keys<T, S, Masked> keys(p, group);
-    const Dropout dropout(p.dropout);
     const auto scores = keys.scores();
 
     float max = group.reduce(Max{}, keys.visible, scores);
     if (max == -infinity) max = 0;  // nothing is visible: every exponential becomes 0, not NaN
     const auto exponentials = keys.hold_visible(
         0, [&](auto slot) MK_INLINE { return keys.exponentials(scores(slot), max); });
+    const Dropout dropout(p.dropout);  // its seed loads during the reduction
     const float sum = group.reduce(Sum{}, keys.visible, exponentials);
     const float inverse = sum == 0 ? 0 : fast_reciprocal(sum);
 
@@ -145,6 +145,19 @@ struct SoftmaxForward : RowKernel<S> {
   }
 };
 
+// The mean of dp under the probabilities weights * inverse, as a rough value and a correction.
+// In a peaked row dp - mean cancels, so fp32, which has the arithmetic to spare, refines it.
+template <class T, class S, class Weights, class Dp>
+MK_DEVICE Floats<2> mean_under(Group<S>& group, const Row<S>& row, const Weights& weights,
+                               float inverse, const Dp& dp) {
+  const auto mean_above = [&](float base) MK_INLINE {
+    const auto terms = [&](auto slot) MK_INLINE { return weigh(weights(slot), dp(slot) - base); };
+    return group.reduce(Sum{}, row, terms) * inverse;
+  };
+  const float rough = mean_above(0);
+  return {rough, std::is_same_v<T, fp32> ? mean_above(rough) : 0};
+}
+
 template <class T, class S>
 struct SoftmaxBackward : RowKernel<S> {
   using Params = SoftmaxParams<T>;
@@ -157,12 +170,11 @@ struct SoftmaxBackward : RowKernel<S> {
     const auto probabilities = [&](auto slot) MK_INLINE {
       return keys.visible.clip(y(slot).floats(), slot, 0);
     };
+    const auto dp = [&](auto slot) MK_INLINE { return dy(slot).floats(); };
 
-    const float dot = group.reduce(Sum{}, keys.visible, [&](auto slot) MK_INLINE {
-      return weigh(probabilities(slot), dy(slot).floats());
-    });
+    const auto mean = mean_under<T>(group, keys.visible, probabilities, 1, dp);
     keys.write([&](auto slot) MK_INLINE {
-      return weigh(probabilities(slot), (dy(slot).floats() - dot) * keys.scale);
+      return weigh(probabilities(slot), (dp(slot) - mean[0] - mean[1]) * keys.scale);
     });
   }
 };
@@ -183,14 +195,14 @@ struct SoftmaxDropoutBackward : RowKernel<S> {
     // p is exponentials * inverse; that factor is applied once a row, not once a key.
     const auto exponentials = keys.hold_visible(
         0, [&](auto slot) MK_INLINE { return keys.exponentials(scores(slot), max); });
-    const auto products = keys.hold_visible(0, [&](auto slot) MK_INLINE {
-      return weigh(exponentials(slot), dropout(dy(slot).floats(), keys.row.offset() + slot.col));
+    const auto dp = keys.hold_visible(0, [&](auto slot) MK_INLINE {
+      return dropout(dy(slot).floats(), keys.row.offset() + slot.col);
     });
-    const float dot = group.reduce(Sum{}, keys.visible, products) * inverse;
+    const auto mean = mean_under<T>(group, keys.visible, exponentials, inverse, dp);
 
-    if (!(dot - dot == 0)) return keys.write_nan();
+    if (inverse != inverse) return keys.write_nan();
     keys.write([&](auto slot) MK_INLINE {
-      return (products(slot) - exponentials(slot) * dot) * (inverse * keys.scale);
+      return weigh(exponentials(slot), (dp(slot) - mean[0] - mean[1]) * (inverse * keys.scale));
     });
   }
 };

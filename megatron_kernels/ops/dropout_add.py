@@ -37,6 +37,8 @@ def prepare(
     check_tensor("x", x)
     check_tensor("residual", residual)
     check_range("p", p, 0, 1)
+    if not isinstance(training, int):
+        raise TypeError(f"training must be True or False, not {type(training).__name__}")
     if residual.dtype != x.dtype:
         check_dtype("x", x.dtype)
         check_dtype("residual", residual.dtype)

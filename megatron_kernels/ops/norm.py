@@ -1,6 +1,7 @@
 """LayerNorm and RMSNorm. The kernels are in norm.h."""
 
 import math
+import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -74,7 +75,7 @@ def _count_axes(x: Tensor, normalized_shape: int | Sequence[int]) -> int:
     check_tensor("x", x)
     if isinstance(normalized_shape, tuple | list):
         shape = tuple(normalized_shape)
-    elif hasattr(normalized_shape, "__index__"):
+    elif isinstance(normalized_shape, int | numbers.Integral | torch.SymInt):
         shape = (normalized_shape,)
     else:
         kind = type(normalized_shape).__name__

@@ -63,7 +63,7 @@ def define(call_type: Any) -> Callable[..., Any]:
 
     def fake(*args: Any) -> Any:
         arguments = call_type(*args)
-        arguments.check()
+        _check(arguments, tensor_slots)
         return arguments.outputs()
 
     def call(*args: Any) -> Any:
@@ -85,9 +85,9 @@ def define(call_type: Any) -> Callable[..., Any]:
     return call
 
 
-def _execute(call: Any, tensor_slots: Sequence[int]) -> Any:
-    first = call[0]
-    device = first.device
+def _check(call: Any, tensor_slots: Sequence[int]) -> bool:
+    """Raises on bad arguments. Returns whether any is fp64, for which there are no kernels."""
+    device = call[0].device
     has_fp64 = False
     for slot in tensor_slots:
         tensor = call[slot]
@@ -102,7 +102,13 @@ def _execute(call: Any, tensor_slots: Sequence[int]) -> Any:
             raise TypeError(f"{call._fields[slot]} is {tensor.layout}, but must be a dense tensor")
         has_fp64 |= tensor.dtype is torch.float64
     call.check()
+    return has_fp64
 
+
+def _execute(call: Any, tensor_slots: Sequence[int]) -> Any:
+    has_fp64 = _check(call, tensor_slots)
+    first = call[0]
+    device = first.device
     result = call.outputs()
     outputs = result if type(result) is tuple else (result,)
     has_fp64 |= outputs[0].dtype is torch.float64

@@ -255,8 +255,10 @@ class SoftmaxDropoutBackward(NamedTuple):
 
 def _gradient(probabilities: Tensor, dprobabilities: Tensor, scale: Tensor) -> Tensor:
     unseen = probabilities == 0
-    dot = (probabilities * dprobabilities).masked_fill(unseen, 0).sum(-1, keepdim=True)
-    return (probabilities * (dprobabilities - dot) * scale).masked_fill(unseen, 0)
+    centred = dprobabilities.masked_fill(unseen, 0)
+    for _ in range(2):  # in a peaked row the first subtraction cancels, and the second mends that
+        centred = centred - (probabilities * centred).sum(-1, keepdim=True)
+    return (probabilities * centred * scale).masked_fill(unseen, 0)
 
 
 def _strides(tensor: Tensor | None) -> tuple[int, ...] | None:

@@ -30,7 +30,7 @@ CROSS_ENTROPY = mk.vocab_parallel_cross_entropy
         (lambda: SOFTMAX(X, (X > 0).to("meta")), ValueError, "mask is on meta"),
         (lambda: SOFTMAX(X, None, "1"), TypeError, "scale must be a number, not str"),
         (lambda: SOFTMAX(X, None, math.nan), ValueError, "scale is nan"),
-        (lambda: SOFTMAX(X, None, 10**400), ValueError, "scale is"),
+        (lambda: SOFTMAX(X, None, 1e39), ValueError, "scale is 1e.39"),
         (lambda: SOFTMAX(X, None, ROW), ValueError, "scale .* 0-d tensor"),
         (lambda: SOFTMAX(X, None, ROW[0].clone().requires_grad_()), ValueError, "scale requires"),
         (lambda: SOFTMAX(X, causal="no"), TypeError, "causal must be True or False"),

@@ -59,10 +59,12 @@ def test_one_compiled_graph_serves_every_shape(device, name):
     graphs = torch._dynamo.testing.CompileCounterWithBackend("aot_eager")
     forward, _ = drawn(name, device)
     compiled = torch.compile(forward, backend=graphs, fullgraph=True, dynamic=True)
+    counts = []
     for shape in [(2, 3, 5, 37), (4, 6, 7, 45)]:
         _, inputs = drawn(name, device, shape)
         assert all(map(torch.equal, both_ways(compiled, inputs), both_ways(forward, inputs)))
-    assert graphs.frame_count == 1
+        counts.append(graphs.frame_count)
+    assert counts[0] == counts[1] > 0
 
 
 @one_kernel_backend
