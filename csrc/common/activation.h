@@ -50,18 +50,29 @@ struct GeluErf {
   }
 };
 
-// Reads `Parts` stretches of a row, side by side, and adds their bias.
+template <class T, class P>
+struct ActivationInput {
+  Matrix<T> x;
+  const P* bias;
+  int64_t starts[2];  // the first columns of a and b: forks differ on which half is the gate
+};
+
+// Reads a and, with two parts, b, and adds their bias.
 template <class T, class P, class S, int Parts>
 struct BiasedRow {
+  using Input = ActivationInput<T, P>;
   typename Row<S>::template Held<Pack<T, S::width>> parts[Parts];
 
-  MK_DEVICE BiasedRow(const Row<S>& row, const T* x) {
+  MK_DEVICE BiasedRow(const Input& in, const Row<S>& row) {
     MK_UNROLL
-    for (int part = 0; part < Parts; ++part) parts[part] = row.read(x + part * row.cols);
+    for (int part = 0; part < Parts; ++part)
+      parts[part] = row.read(in.x[row.index] + in.starts[part]);
   }
 
-  MK_DEVICE auto at(int part, const Row<S>& row, typename Row<S>::Slot slot, const P* bias) const {
-    return parts[part](slot).floats() + row.load_or(bias ? bias + part * row.cols : bias, slot, 0);
+  MK_DEVICE auto at(int part, const Input& in, const Row<S>& row,
+                    typename Row<S>::Slot slot) const {
+    const P* bias = in.bias ? in.bias + in.starts[part] : nullptr;
+    return parts[part](slot).floats() + row.load_or(bias, slot, 0);
   }
 };
 
@@ -69,17 +80,16 @@ template <class F, bool Gated, class T, class P, class S>
 struct ActivationForward : RowKernel<S> {
   struct Params {
     Grid grid;  // of y
-    Matrix<T> x;
-    const P* bias;
+    ActivationInput<T, P> in;
     T* y;
   };
 
   MK_DEVICE static void run(const Params& p, typename Group<S>::Shared& shared, int64_t block) {
     const Row<S> row = Group<S>(p.grid, shared, block).own_row();
-    const BiasedRow<T, P, S, Gated ? 2 : 1> x(row, p.x[row.index]);
+    const BiasedRow<T, P, S, Gated ? 2 : 1> x(p.in, row);
     row.each([&](auto slot) MK_INLINE {
-      auto y = x.at(0, row, slot, p.bias).map([](float a) MK_INLINE { return F::at(a).value; });
-      if constexpr (Gated) y = y * x.at(1, row, slot, p.bias);
+      auto y = x.at(0, p.in, row, slot).map([](float a) MK_INLINE { return F::at(a).value; });
+      if constexpr (Gated) y = y * x.at(1, p.in, row, slot);
       row.store(p.y + row.offset(), slot, y);
     });
   }
@@ -94,8 +104,7 @@ struct ActivationBackward : SummingKernel<S, P, Gated ? 2 : 1> {
     Grid grid;  // of y
     typename Base::Targets sums;
     Matrix<T> dy;
-    Matrix<T> x;
-    const P* bias;
+    ActivationInput<T, P> in;
     T* dx;
   };
 
@@ -109,16 +118,15 @@ struct ActivationBackward : SummingKernel<S, P, Gated ? 2 : 1> {
     const Group<S> group(p.grid, shared.group, block);
     typename Base::Sums sums(p.grid, group, shared.sums, p.sums.partials);
 
-    const auto fetch = [&](const Row<S>& row) MK_INLINE {
-      return Fetched{row.read(p.dy[row.index]), {row, p.x[row.index]}};
-    };
+    const auto fetch = [&](const Row<S>& row)
+                           MK_INLINE { return Fetched{row.read(p.dy[row.index]), {p.in, row}}; };
     group.each_row(fetch, [&](const Row<S>& row, const Fetched& in) MK_INLINE {
       row.each([&](auto slot) MK_INLINE {
         const auto emit = [&](int part, const Values& dx) MK_INLINE {
-          row.store(p.dx + parts * row.offset() + part * row.cols, slot, dx);
+          row.store(p.dx + parts * row.offset() + p.in.starts[part], slot, dx);
           sums.add(part, slot, dx);
         };
-        const Values a = in.x.at(0, row, slot, p.bias), dy = in.dy(slot).floats();
+        const Values a = in.x.at(0, p.in, row, slot), dy = in.dy(slot).floats();
         Values value, slope;
         MK_UNROLL
         for (int j = 0; j < S::width; ++j) {
@@ -127,7 +135,7 @@ struct ActivationBackward : SummingKernel<S, P, Gated ? 2 : 1> {
           slope[j] = f.slope;
         }
         if constexpr (Gated) {
-          emit(0, dy * slope * in.x.at(1, row, slot, p.bias));
+          emit(0, dy * slope * in.x.at(1, p.in, row, slot));
           emit(1, dy * value);
         } else {
           emit(0, dy * slope);

@@ -7,7 +7,7 @@
 
 namespace mk {
 
-enum Tier {
+enum Tier : int {
   resident,  // the whole row stays in registers, so it is read once
   streamed,  // any width: each pass reads the row again, mostly from cache
   tiled,     // the row is cut into tiles that do not depend on each other

@@ -43,4 +43,14 @@ MK_DEVICE uint32_t opaque(uint32_t word) {
   return word;
 }
 
+#ifdef __CUDACC__
+// The typed overload of early CUDA 12 cannot take a function pointer.
+template <class... Args>
+cudaError_t cudaLaunchKernel(void (*kernel)(Args...), dim3 grid, dim3 block, void** arguments,
+                             size_t shared_bytes, cudaStream_t stream) {
+  return ::cudaLaunchKernel(reinterpret_cast<const void*>(kernel), grid, block, arguments,
+                            shared_bytes, stream);
+}
+#endif
+
 }  // namespace mk

@@ -106,7 +106,7 @@ _NVIDIA = {
     "softmax": _CAUSAL,
     "causal_softmax_backward": _CAUSAL,
     "masked_softmax": _table(
-        "16x1 32x2 64x2 128x2:48 256x2:48 256x4:64 512x4:64 1024x4", _TWO_EACH, _RAGGED
+        "16x1 32x2 64x2 128x2:48 256x2:48 512x2:64 512x4:64 1024x4", _TWO_EACH, _RAGGED
     ),
     "softmax_backward": _table(
         "16x1 32x2 128x1 256x1 512x1 512x2:40 512x4:64 1024x4", _TWO_EACH, _RAGGED

@@ -1,5 +1,6 @@
 """Bias-GELU and SwiGLU. The kernels are in activation.h."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -29,24 +30,26 @@ def bias_gelu(x: Tensor, bias: Tensor | None = None, *, approximate: str = "tanh
     return activation_forward(x, bias, "GeluTanh" if approximate == "tanh" else "GeluErf")
 
 
-def swiglu(x: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.silu(a) * b`, where a and b are the halves of the last axis of `x + bias`."""
+def swiglu(x: Tensor, bias: Tensor | None = None, *, gate: str = "first") -> Tensor:
+    """`F.silu(a) * b`, for the halves of the last axis of `x + bias`. `gate` says which is a."""
     check_tensor("x", x)
-    return activation_forward(x, bias, "Silu")
+    if gate not in ("first", "second"):
+        raise ValueError(f'gate is {gate!r}, but must be "first" or "second"')
+    return activation_forward(x, bias, "Silu", gate == "second")
 
 
 _FORWARD = Kernel(
     "activation_forward",
     "common/activation.h",
     "ActivationForward<{0}, {1}, {2}, {3}, {S}>",
-    "Pq P P",
+    "Pq P qq P",
     "gated",
 )
 _BACKWARD = Kernel(
     "activation_backward",
     "common/activation.h",
     "ActivationBackward<{0}, {1}, {2}, {3}, {S}>",
-    "Pq Pq P P",
+    "Pq Pq P qq P",
     "gated",
 )
 _GELU_FORMS = {"GeluTanh": "tanh", "GeluErf": "none"}
@@ -56,6 +59,7 @@ class ActivationForward(NamedTuple):
     x: Tensor
     bias: Tensor | None
     function: str  # its name in activation.h
+    swapped: bool = False  # the gate is the second half
 
     @property
     def gated(self) -> bool:
@@ -84,17 +88,27 @@ class ActivationForward(NamedTuple):
             self.choices(),
             y.numel() // cols,
             cols,
-            *launch.matrix(self.x, self.x.shape[-1]),
-            launch.columns(self.bias),
+            *self.input_fields(launch),
             launch.rows(y),
         )
+
+    def input_fields(self, launch: Launch) -> tuple[int, ...]:
+        return *launch.matrix(self.x, self.x.shape[-1]), launch.columns(self.bias), *self.starts()
+
+    def starts(self) -> tuple[int, int]:
+        """The first columns of a and b."""
+        half = self.x.shape[-1] // 2
+        return (half, 0) if self.gated and self.swapped else (0, half)
+
+    def in_order(self, halves: Sequence[Tensor]) -> Sequence[Tensor]:
+        return halves[::-1] if self.swapped else halves
 
     def choices(self) -> tuple[Choice, ...]:
         return self.function, self.gated, self.x.dtype, parameter_dtype(self.x.dtype, self.bias)
 
     def formula(self) -> Tensor:
         if self.gated:
-            a, b = self.biased().chunk(2, -1)
+            a, b = self.in_order(self.biased().chunk(2, -1))
             return F.silu(a) * b
         return F.gelu(self.biased(), approximate=_GELU_FORMS[self.function])
 
@@ -103,12 +117,12 @@ class ActivationForward(NamedTuple):
         return x if self.bias is None else x + self.bias.to(x.dtype)
 
     def save(self, ctx: Any, y: Tensor) -> None:
-        ctx.function = self.function
+        ctx.settings = self[2:]
         ctx.save_for_backward(self.x, self.bias)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
-        return activation_backward(dy, *ctx.saved_tensors, ctx.function)
+        return activation_backward(dy, *ctx.saved_tensors, *ctx.settings)
 
 
 class ActivationBackward(NamedTuple):
@@ -116,6 +130,7 @@ class ActivationBackward(NamedTuple):
     x: Tensor
     bias: Tensor | None
     function: str
+    swapped: bool = False
 
     def forward(self) -> ActivationForward:
         return ActivationForward(*self[1:])
@@ -137,10 +152,9 @@ class ActivationBackward(NamedTuple):
             self.dy.numel() // cols,
             cols,
             *launch.matrix(self.dy, cols),
-            *launch.matrix(self.x, self.x.shape[-1]),
-            launch.columns(self.bias),
+            *forward.input_fields(launch),
             launch.rows(dx),
-            sums=(address(dbias), address(dbias[cols:])) if forward.gated else (address(dbias),),
+            sums=[address(dbias[start:]) for start in forward.starts()[: 1 + forward.gated]],
         )
 
     def formula(self) -> tuple[Tensor, Tensor | None]:
@@ -148,8 +162,10 @@ class ActivationBackward(NamedTuple):
         x = forward.biased()
         dy = self.dy.to(x.dtype)
         if forward.gated:
-            a, b = x.chunk(2, -1)
-            dx = torch.cat([torch.ops.aten.silu_backward(dy * b, a), dy * F.silu(a)], -1)
+            a, b = forward.in_order(x.chunk(2, -1))
+            dx = torch.cat(
+                [*forward.in_order([torch.ops.aten.silu_backward(dy * b, a), dy * F.silu(a)])], -1
+            )
         else:
             dx = torch.ops.aten.gelu_backward(dy, x, approximate=_GELU_FORMS[self.function])
         return dx, None if self.bias is None else dx.reshape(-1, x.shape[-1]).sum(0)

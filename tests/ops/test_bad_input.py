@@ -104,7 +104,7 @@ def valid_call(rng):
             (LAYER_NORM, {**plain_norm, "bias": row()}),
             (mk.rms_norm, plain_norm),
             (mk.bias_gelu, {"bias": row(), "approximate": rng.choice(["tanh", "none"])}),
-            (mk.swiglu, {"bias": row()}),
+            (mk.swiglu, {"bias": row(), "gate": rng.choice(["first", "second"])}),
             (mk.bias_dropout_add, add),
             (mk.bias_dropout_add_layer_norm, {**add, **norm, "norm_bias": row()}),
             (CROSS_ENTROPY, {"target": torch.randint(-1, cols, shape), "label_smoothing": p}),
