@@ -65,11 +65,6 @@ def store(backend: Backend, target: Target, winners: Mapping[str, Schedule]) -> 
     return path
 
 
-def forget() -> None:
-    """Makes the next choice read its file again."""
-    _loaded.clear()
-
-
 def _identity(backend: Backend, target: Target) -> dict[str, object]:
     return {"format": FORMAT, "backend": backend.name, "arch": target.arch, "lanes": target.lanes}
 

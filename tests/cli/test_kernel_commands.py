@@ -1,0 +1,169 @@
+"""`test`, `bench` and `build`."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import toolchains
+import torch
+
+from megatron_kernels.backends import tuning
+from megatron_kernels.bench import peers, sizes
+from megatron_kernels.checks.workloads import WORKLOADS
+from megatron_kernels.cli.main import main
+from megatron_kernels.ops import kernel, launch_counts
+
+EMULATED = ["--backend", "cuda-emulated"]
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*words, status=0):
+        assert main([str(word) for word in words]) == status
+        printed = capsys.readouterr()
+        return json.loads(printed.out) if "--json" in words else printed.out + printed.err
+
+    return run
+
+
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch, fresh_instances):
+    monkeypatch.setenv("MEGATRON_KERNELS_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.mark.parametrize(
+    "backend",
+    ["cuda-emulated", "hip-emulated", pytest.param("sycl-cpu", marks=pytest.mark.toolchain)],
+)
+def test_the_self_test_passes(run, backend):
+    if backend == "sycl-cpu":
+        toolchains.require("sycl")
+    launch_counts.clear()
+    report = run("test", "--backend", backend, "--json", *["--quick"] * (backend == "sycl-cpu"))
+    assert report["passed"]
+    assert {row["op"] for row in report["results"]} == set(WORKLOADS)
+    assert {name for name, _ in launch_counts} == {backend} == {report["backend"]}
+
+
+def test_the_self_test_says_when_no_gpu_ran(run):
+    text = run("test", *EMULATED, "--quick", "--ops", "Layer-Norm")
+    assert "2 passed, 0 failed" in text
+    assert "No GPU was tested" in text
+
+
+def test_a_kernel_that_writes_nothing_fails_the_self_test(run, monkeypatch):
+    def count_only(self, *_):
+        launch_counts[self._counted_as] += 1
+
+    monkeypatch.setattr(kernel.Instance, "run", count_only)
+    assert "0 passed, 6 failed" in run("test", *EMULATED, "--quick", "--ops", "softmax", status=1)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("test --ops sofmax", "valid values are softmax, layer_norm"),
+        ("test --backend rocm", "valid values are auto, cuda, hip"),
+        ("build --arch sm_90 --dtype fp8", "valid values are bf16"),
+        ("build --arch sm_90 --width 0", "each must be a whole number"),
+        ("build --arch a100", "is not an NVIDIA architecture"),
+        ("build --backend torch", "compiles nothing"),
+        ("bench --backend torch --tune", "compiles nothing"),
+        ("bench --peers triton", "valid values are none, eager"),
+        ("bench --mib -1", "positive size"),
+        ("bench --plot figure.doc", "must end in .png"),
+        ("bench --plot no/such/folder.png", "cannot be written"),
+    ],
+)
+def test_a_bad_option_is_explained(run, words, message):
+    assert message in run(*words.split(), status=2)
+
+
+def test_what_build_makes_serves_every_width_with_no_compiler(run, own_cache):
+    run("build", *EMULATED, "--ops", "plain_softmax", "--dtype", "BF16")
+    script = """
+import torch, megatron_kernels as mk
+for cols in [*range(1, 70000, 997), *range(8, 70000, 1000)]:
+    x = torch.zeros(1, cols, dtype=torch.bfloat16, requires_grad=True)
+    mk.scaled_masked_softmax(x).sum().backward()
+assert mk.ops.launch_counts["cuda-emulated", "softmax_backward"] > 100
+"""
+    settings = {"MEGATRON_KERNELS_NO_JIT": "1", "MEGATRON_KERNELS_BACKEND": "cuda-emulated"}
+    subprocess.run(
+        [sys.executable, "-c", script], env=os.environ | settings, check=True, timeout=300
+    )
+
+
+@pytest.mark.toolchain
+@pytest.mark.parametrize(("toolchain", "arch"), [("nvcc", "8.0+PTX"), ("hip", "gfx90a:xnack-")])
+def test_build_needs_no_gpu_and_infers_the_vendor(run, toolchain, arch):
+    toolchains.require(toolchain)
+    report = run("build", "--arch", arch, "--ops", "cross_entropy", "--dtype", "bf16", "--json")
+    (target,) = report["targets"]
+    assert (report["backend"], target["arch"]) in [("cuda", "sm_80"), ("hip", "gfx90a")]
+    assert [Path(path).read_bytes()[:4] for path in target["libraries"]] == [b"\x7fELF"] * 4
+
+
+def test_bench_reports_every_op_both_ways_and_plots(run, tmp_path):
+    plot = tmp_path / "bench.png"
+    options = ["--width", 2048, "--mib", 0.01, "--peers", "eager", "--plot", plot]
+    report = run("bench", *EMULATED, *options, "--json")
+    timed = {
+        (r["op"], r["implementation"], r["direction"])
+        for r in report["results"]
+        if r["microseconds"]
+    }
+    assert len(timed) == len(WORKLOADS) * 2 * 2
+    assert not report["on_gpu"]
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_bench_does_not_credit_a_peer_with_a_wrong_result(run, monkeypatch):
+    monkeypatch.setitem(peers.PEERS, "apex", lambda _, inputs: lambda: inputs["x"] * 1)
+    text = run("bench", *EMULATED, "--ops", "plain_softmax", "--width", 2048, "--peers", "apex")
+    assert "apex: ValueError: its result is not the same" in text
+
+
+@pytest.mark.parametrize(
+    ("name", "cols", "shape", "passes"),
+    [
+        ("causal_softmax", 2048, (16, 4, 2048, 2048), (1.5, 2)),
+        ("masked_softmax", 16384, (1, 4, 16384, 16384), (2.125, 3)),
+        ("layer_norm", 4096, (2048, 2, 8, 4096), (2, 3)),
+    ],
+)
+def test_the_least_traffic(name, cols, shape, passes):
+    case = sizes.case_of_size(WORKLOADS[name], cols, torch.bfloat16, 256)
+    inputs = {"mask": torch.empty(1, 1, cols, cols, device="meta")} if "mask" in name else {}
+    size = 2 * torch.Size(shape).numel()
+    assert case.shape == shape
+    assert [total / size for total in sizes.least_bytes(case, inputs)] == pytest.approx(
+        passes, 1e-3
+    )
+
+
+def test_tuning_stores_the_fastest_schedule_that_is_right(run, own_cache, monkeypatch):
+    seconds = {"resident64x1": 1e-6, "resident16x4": 2e-6}
+
+    def time(*_, **__):
+        return seconds.get(str(*tuning._trials.values()), 1.0)
+
+    def run_unless_fastest(self, *arguments, real=kernel.Instance.run):
+        if "resident64x1" not in self._label:
+            real(self, *arguments)
+
+    monkeypatch.setattr("megatron_kernels.bench.tune._time", time)
+    monkeypatch.setattr(kernel.Instance, "run", run_unless_fastest)
+    report = run("bench", *EMULATED, "--tune", "--ops", "plain_softmax", "--width", 512, "--json")
+    assert [(t["winner"], list(t["rejected"])) for t in report["tuned"]] == [
+        ("resident16x4", ["resident64x1"])
+    ] * 2
+
+    built = run(
+        "build", *EMULATED, "--ops", "plain_softmax", "--dtype", "bf16", "--width", 512, "--json"
+    )
+    assert all("resident16x4" in path for path in built["targets"][0]["libraries"])

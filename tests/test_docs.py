@@ -1,0 +1,49 @@
+"""The manual's examples run, its commands parse and its links lead somewhere."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+import megatron_kernels as mk
+from megatron_kernels.cli.main import COMMANDS, command_parser
+from megatron_kernels.ops import launch_counts
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("name", ["README.md", "docs/api.md"])
+def test_the_python_examples_run_on_kernels(name):
+    launch_counts.clear()
+    with mk.use_backend("cuda-emulated"):
+        exec("\n".join(blocks(ROOT / name, "python")), {})
+    assert launch_counts
+
+
+@every_page
+def test_the_commands_parse(page):
+    script = "\n".join(blocks(page, "sh")).replace("\\\n", " ")
+    pattern = rf"megatron[-_]kernels\"? +({'|'.join(COMMANDS)})\b([^\n|>]*)"
+    for command, arguments in re.findall(pattern, script):
+        _, unknown = command_parser(command).parse_known_args(shlex.split(arguments, comments=True))
+        assert not unknown
+
+
+@every_page
+def test_the_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"

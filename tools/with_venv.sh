@@ -1,0 +1,31 @@
+#!/usr/bin/env bash
+# Runs a command in .venv, after creating it with this checkout and its development tools.
+#
+#   tools/with_venv.sh pytest -n auto
+#
+# If $PYTHON (default: python3) already has a torch, such as a ROCm or XPU build, that one is used.
+set -euo pipefail
+
+checkout=$(realpath "$(dirname "$0")/..")
+venv=$checkout/.venv
+python=${PYTHON:-python3}
+
+# The stamp is written last, so an interrupted or outdated install is run again.
+if ! cmp -s "$checkout/pyproject.toml" "$venv/installed"; then
+  echo "with_venv: installing into $venv" >&2
+  "$python" -m venv "$venv"
+  torch_site=$("$python" -c '
+import importlib.util, pathlib
+spec = importlib.util.find_spec("torch")
+print(pathlib.Path(spec.origin).parents[1] if spec else "")')
+  site=$("$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+  if [[ -z $torch_site ]]; then
+    "$venv/bin/python" -m pip install --quiet torch==2.13.0
+  elif [[ ! $torch_site -ef $site ]]; then
+    echo "$torch_site" > "$site/existing-torch.pth"
+  fi
+  "$venv/bin/python" -m pip install --quiet --editable "${checkout}[dev]"
+  cp "$checkout/pyproject.toml" "$venv/installed"
+fi
+
+PATH=$venv/bin:$PATH exec "$@"
