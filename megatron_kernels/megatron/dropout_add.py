@@ -12,6 +12,8 @@ import megatron_kernels as mk
 from megatron_kernels.megatron import norms, patching
 from megatron_kernels.megatron.patching import Edit, Patch
 
+_TRAINING, _INFERENCE = "bias_dropout_add_fused_train", "bias_dropout_add_fused_inference"
+
 
 class _NextNorm(threading.local):
     """The norm that will be given the next sum, if it is known."""
@@ -64,12 +66,20 @@ def _plan_dropout_add(transformer: ModuleType) -> list[Edit]:
     patching.expect(transformer.bias_dropout_add, "dropout(", "out = residual + out")
     patching.expect(layer.forward, "mlp_output, mlp_bias = self.mlp(", "mlp_bias.expand_as(")
     return [
-        patching.replace(transformer, "bias_dropout_add_fused_train", partial(_dropout_add, True)),
-        patching.replace(
-            transformer, "bias_dropout_add_fused_inference", partial(_dropout_add, False)
-        ),
+        patching.wrap(transformer, _TRAINING, lambda _, *terms: _dropout_add(True, *terms)),
+        patching.wrap(transformer, _INFERENCE, lambda _, *terms: _dropout_add(False, *terms)),
         patching.after_init(layer, partial(_defer_mlp_bias, transformer.ParallelMLP)),
     ]
+
+
+def _plan_warm_up(initialize: ModuleType) -> list[Edit]:
+    """The fork's warm-up draws random numbers before the weights are drawn.
+
+    It keeps its own dropout, so that a seed gives the same weights with and without our kernels.
+    """
+    original = getattr(vars(initialize).get(_TRAINING), "__wrapped__", None)
+    applied = "dropout-add" in patching.record.applied
+    return [Edit(initialize, _TRAINING, original)] if original and applied else []
 
 
 def _announce_norm(original: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -96,5 +106,6 @@ def _plan_with_norm(transformer: ModuleType) -> list[Edit]:
 
 PATCHES = (
     Patch("dropout-add", "megatron.model.transformer", _plan_dropout_add),
+    Patch("dropout-add", "megatron.initialize", _plan_warm_up),
     Patch("dropout-add-norm", "megatron.model.transformer", _plan_with_norm),
 )

@@ -15,6 +15,18 @@ import torch
 from megatron_kernels import ops
 
 
+def name_tensor_types(device):
+    """The forks' own optimizers insist on names such as torch.cuda.FloatTensor."""
+    real = torch.Tensor.type
+
+    def named(self, *args, **kwargs):
+        result = real(self, *args, **kwargs)
+        asked_by_fork = sys._getframe(1).f_globals["__name__"].startswith("megatron.optimizer")
+        return result.replace("torch.", f"torch.{device}.") if asked_by_fork else result
+
+    torch.Tensor.type = named
+
+
 def redirect_cuda():
     import deepspeed  # noqa: F401 (it must see the real torch.cuda)
 
@@ -43,6 +55,7 @@ def redirect_cuda():
         "get_rng_state": torch.get_rng_state,
         "set_rng_state": torch.set_rng_state,
     }
+    name_tensor_types("cuda")
     torch.cuda = OnCpu(torch.cuda)
     torch.Tensor.cuda = torch.nn.Module.cuda = lambda self, *_, **__: self
 
@@ -67,6 +80,7 @@ def pretend(kind):
 
     get_accelerator().device_name = device_name
     get_accelerator().is_fp16_supported = lambda: True
+    name_tensor_types("cpu")
     rand = torch.rand
     torch.rand = lambda *args, device=None, **kwargs: rand(*args, **kwargs)
 

@@ -26,7 +26,7 @@ POSITIONS = "--position-embedding-type"
         pytest.param(
             TURKU,
             f"{POSITIONS}=rotary --reset-attention-mask --log-params-norm",
-            {"dtype": "fp32", "deepspeed": False},
+            {"deepspeed": False},
             id="rotary-without-deepspeed",
         ),
     ],

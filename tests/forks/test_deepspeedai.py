@@ -9,6 +9,8 @@ from forks.training import GPT_KERNELS, assert_follows
 pytestmark = pytest.mark.fork
 
 DROPOUT = "--attention-dropout=0.1 --hidden-dropout=0.1"
+# At the short runs' rate a long run spikes, and then even the fork's own two GELUs part ways.
+CALM = "--lr=1e-3 --lr-warmup-iters=20"
 TP2 = "--tensor-model-parallel-size=2"
 ROPE = "--use-rotary-position-embeddings"
 LLAMA = f"--normalization=rmsnorm --swiglu {ROPE} --num-key-value-heads=2 --disable-bias-linear"
@@ -22,7 +24,7 @@ def train(fork):
 @pytest.mark.parametrize(
     ("arguments", "job"),
     [
-        pytest.param("", {"steps": 100}, id="100-steps"),
+        pytest.param(CALM, {"steps": 100}, id="100-steps"),
         pytest.param(TP2, {"ranks": 2, "launcher": "deepspeed"}, id="tp2-deepspeed"),
         pytest.param(
             "--pipeline-model-parallel-size=2", {"ranks": 2, "launcher": "mpich"}, id="pp2-mpich"
@@ -86,7 +88,7 @@ def test_recomputation_under_tensor_parallelism_repeats_the_dropout(train):
 
 def test_with_dropout_the_loss_stays_within_the_spread_between_seeds(train):
     def late_loss(seed, fused):
-        return train(f"{DROPOUT} --seed={seed}", steps=100, fused=fused).losses[-20:].mean()
+        return train(f"{CALM} {DROPOUT} --seed={seed}", steps=100, fused=fused).losses[-20:].mean()
 
     theirs = torch.stack([late_loss(seed, fused=False) for seed in (1, 2, 3)])
     assert abs(late_loss(1, fused=True) - theirs[0]) <= theirs.max() - theirs.min()

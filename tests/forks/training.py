@@ -103,7 +103,7 @@ class Fork:
         command += [] if fused else ["--disable=kernels"]
         command += ["observed.py" if observed else script, *MODEL.split(), f"--train-iters={steps}"]
         command += self.workspace.data_arguments
-        if "--position-embedding-type" not in arguments:
+        if "--position-embedding-type=rotary" not in arguments:
             command += ["--max-position-embeddings=64"]
         if deepspeed:
             command += ["--deepspeed", f"--deepspeed_config={folder}/config.json"]
