@@ -72,7 +72,7 @@ struct BiasedRow {
   MK_DEVICE auto at(int part, const Input& in, const Row<S>& row,
                     typename Row<S>::Slot slot) const {
     const P* bias = in.bias ? in.bias + in.starts[part] : nullptr;
-    return parts[part](slot).floats() + row.load_or(bias, slot, 0);
+    return parts[part](slot).floats() + row.load_or_zero(bias, slot).floats();
   }
 };
 

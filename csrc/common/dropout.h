@@ -29,30 +29,30 @@ class Dropout {
  public:
   struct Params {
     const uint64_t* seed;  // two words on the device, so that a graph replay sees new ones; or null
-    uint32_t threshold;    // an element whose 16 bits are below it is dropped
+    uint32_t threshold;    // an element is dropped if its 16 bits are below the top 16 of these
     float keep_scale;
   };
 
   MK_DEVICE explicit Dropout(const Params& p)
-      : p_(p), key_(p.seed ? p.seed[0] : 0), call_(p.seed ? p.seed[1] : 0) {}
+      : p_(p), start_(p.seed ? p.seed[0] : 0), call_(p.seed ? p.seed[1] : 0) {}
 
   // `position` is that of the first element, and a multiple of N. One Philox call serves eight.
   // Dropping multiplies by zero, as torch does, so that an overflow still reaches the loss scaler.
   template <int N>
   MK_DEVICE Floats<N> operator()(const Floats<N>& values, int64_t position) const {
     if (!p_.seed) return values;
-    const PhiloxWords words = philox(key_, uint64_t(position) / 8, call_);
+    // The seed picks a stretch of the 128-bit counter. With a fixed key, round keys are constants.
+    const PhiloxWords words = philox(0, start_ + uint64_t(position) / 8, call_);
     const bool upper = N == 4 && position % 8 != 0;
     return Floats<N>::from([&](int j) MK_INLINE {
       const uint32_t word = upper ? words.at[(2 + j / 2) % 4] : words.at[j / 2];
-      const uint32_t bits = j % 2 ? word >> 16 : word & 0xffff;
-      return values[j] * (bits >= p_.threshold ? p_.keep_scale : 0.0f);
+      return values[j] * ((j % 2 ? word : word << 16) >= p_.threshold ? p_.keep_scale : 0.0f);
     });
   }
 
  private:
   const Params& p_;
-  uint64_t key_, call_;
+  uint64_t start_, call_;
 };
 
 }  // namespace mk

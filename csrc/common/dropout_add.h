@@ -24,9 +24,8 @@ struct DropoutAddSource {
     const auto branch = row.read(x[row.index]);
     const auto trunk = row.read(residual[row.index]);
     const Dropout drop(dropout);
-    const auto totals = row.hold([this, row, branch, trunk, drop](auto slot) MK_INLINE {
-      if (slot.col >= row.cols) return Pack<Total, S::width>{};
-      const auto biased = branch(slot).floats() + row.load_or(bias, slot, 0);
+    const auto totals = row.hold_each([this, row, branch, trunk, drop](auto slot) MK_INLINE {
+      const auto biased = branch(slot).floats() + row.load_or_zero(bias, slot).floats();
       const auto sum = trunk(slot).floats() + drop(biased, row.offset() + slot.col);
       return Pack<Total, S::width>::round(sum);
     });

@@ -24,7 +24,9 @@ class Group {
   };
 
   MK_DEVICE Group(const Grid& grid, Shared& shared, int64_t block)
-      : grid_(grid), shared_(shared), stripe_(S::tier == tiled ? grid.tiles.divide(block) : block) {
+      : grid_(grid),
+        shared_(shared),
+        stripe_(S::tier == tiled ? grid.tiles.divide(uint32_t(block)) : block) {
     first_ = member() * S::width;
     if constexpr (S::tier == tiled) first_ += (block - stripe_ * grid.tiles.value) * S::tile_cols;
   }

@@ -5,24 +5,25 @@
 
 namespace mk {
 
-// Exact while dividend * value < 2^64.
+// Granlund and Montgomery's division by an invariant, exact for every 32-bit dividend.
 struct Divisor {
-  int64_t value;
-  uint64_t inverse;  // 2^64 / value, rounded up; unused for 1
+  uint32_t value, multiplier, shift;
 
-  MK_DEVICE int64_t divide(int64_t dividend) const {
-    return value == 1 ? dividend : int64_t(multiply_high(uint64_t(dividend), inverse));
+  MK_DEVICE uint32_t divide(uint32_t dividend) const {
+    return uint32_t(((uint64_t(dividend) * multiplier >> 32) + dividend) >> shift);
   }
 };
 
-// The leading axes that N tensors share, fastest first.
+// The leading axes that N tensors share. With `span` the rows in one step along an axis, an offset
+// is the sum of row / span * jump over the axes: no remainder is needed, and no term waits for
+// another. A jump is the axis's stride, less what the faster axes have added by then.
 template <int N>
 struct RowMap {
   static constexpr int max_rank = 5;
 
   struct Axis {
-    Divisor size;
-    int64_t strides[N];
+    Divisor span;
+    int64_t jumps[N];
   };
 
   struct Offsets {
@@ -30,20 +31,17 @@ struct RowMap {
     MK_DEVICE int64_t operator[](int tensor) const { return at[tensor]; }
   };
 
-  int64_t rank;
+  int rank;
   Axis axes[max_rank];
 
-  MK_DEVICE Offsets locate(int64_t row) const {
+  MK_DEVICE Offsets locate(uint32_t row) const {
     Offsets offsets{};
     MK_UNROLL
     for (int a = 0; a < max_rank; ++a) {
-      const bool outermost = a + 1 == rank;
-      const int64_t rest = outermost ? 0 : axes[a].size.divide(row);
-      const int64_t coordinate = row - rest * axes[a].size.value;
+      const uint32_t steps = a == 0 ? row : axes[a].span.divide(row);
       MK_UNROLL
-      for (int n = 0; n < N; ++n) offsets.at[n] += coordinate * axes[a].strides[n];
-      if (outermost) break;
-      row = rest;
+      for (int n = 0; n < N; ++n) offsets.at[n] += int64_t(steps) * axes[a].jumps[n];
+      if (a + 1 == rank) break;
     }
     return offsets;
   }

@@ -59,35 +59,36 @@ struct NormForward : RowKernel<S> {
     const Row<S> row = group.own_row();
     const auto x = p.source.values(row);
 
-    // `guess` is the mean to within rounding, and `error` the rest. Without that correction a
-    // constant row of large values would be normalised to its rounding noise.
-    float guess = 0, error = 0, variance;
-    if constexpr (Rms) {
-      const auto squares = [&](auto slot) MK_INLINE { return x(slot) * x(slot); };
-      variance = group.reduce(Sum{}, row, squares) * p.affine.inverse_cols;
-    } else {
-      guess = group.reduce(Sum{}, row, x) * p.affine.inverse_cols;
-      Floats<2> moments{0, 0};
-      row.each([&](auto slot) MK_INLINE {
-        auto centred = x(slot) - guess;
-        if constexpr (S::ragged) centred = row.clip(centred, slot, 0);
-        moments = {centred.fold(Sum{}, moments[0]), (centred * centred).fold(Sum{}, moments[1])};
-      });
-      moments = group.reduce(Sum{}, moments) * p.affine.inverse_cols;
-      error = moments[0];
-      variance = moments[1] - error * error;
-      if (variance < 0) variance = 0;
+    // A constant row of large values must not be normalised to the rounding noise of its mean.
+    // 16-bit rows of whole vectors then sum exactly; for the rest, `error` measures that noise.
+    constexpr bool corrected = !Rms && (S::width == 4 || S::ragged);
+    float mean = 0, error = 0;
+    if constexpr (!Rms) {
+      const float sum = group.reduce(Sum{}, row, x);
+      mean = sum * p.affine.inverse_cols;
+      mean += multiply_add(-mean, float(row.cols), sum) * p.affine.inverse_cols;
     }
+    auto moments = Floats < corrected ? 2 : 1 > ::all(0);
+    row.each([&](auto slot) MK_INLINE {
+      auto centred = x(slot) - mean;
+      if constexpr (S::ragged && !Rms) centred = row.clip(centred, slot, 0);
+      moments[0] = (centred * centred).fold(Sum{}, moments[0]);
+      if constexpr (corrected) moments[1] = centred.fold(Sum{}, moments[1]);
+    });
+    moments = group.reduce(Sum{}, moments) * p.affine.inverse_cols;
+    if constexpr (corrected) error = moments[1];
+    float variance = moments[0] - error * error;
+    if (corrected && variance < 0) variance = 0;
     const float rstd = fast_rsqrt(variance + p.eps);
 
     if (row.exists() && group.member() == 0) {
-      if constexpr (!Rms) p.mean[row.index] = guess + error;
+      if constexpr (!Rms) p.mean[row.index] = mean + error;
       p.rstd[row.index] = rstd;
     }
     row.each([&](auto slot) MK_INLINE {
-      const auto weight = row.load_or(p.affine.weight, slot, 0) + p.affine.weight_offset;
-      auto y = (x(slot) - guess - error) * rstd * weight;
-      if constexpr (!Rms) y = y + row.load_or(p.affine.bias, slot, 0);
+      const auto weight = row.load_or_zero(p.affine.weight, slot).floats() + p.affine.weight_offset;
+      auto y = (x(slot) - mean - error) * rstd * weight;
+      if constexpr (!Rms) y = y + row.load_or_zero(p.affine.bias, slot).floats();
       row.store(p.y + row.offset(), slot, y);
     });
   }
@@ -185,9 +186,8 @@ struct NormBackward : SummingKernel<S, P, Sink::sums + (Rms ? 1 : 2)> {
   // A thread keeps its columns, so it loads their parameters once, if they leave room for the row.
   // An absent one reads as zero.
   MK_DEVICE static auto parameter(const Row<S>& columns, const P* data) {
-    const auto load = [columns, data](auto slot) MK_INLINE {
-      return data ? columns.load(data, slot) : Pack<P, S::width>{};
-    };
+    const auto load = [columns, data](auto slot)
+                          MK_INLINE { return columns.load_or_zero(data, slot); };
     if constexpr (S::vectors * sizeof(Pack<P, S::width>) > 64) {
       return load;
     } else {

@@ -25,7 +25,7 @@ struct Rotary : RowKernel<S> {
   MK_DEVICE static void run(const Params& p, typename Group<S>::Shared& shared, int64_t block) {
     const Row<S> row = Group<S>(p.grid, shared, block).own_row();
     if (!row.exists()) return;
-    const auto at = p.map.locate(row.index);
+    const auto at = p.map.locate(uint32_t(row.index));
     const T* x = p.x + at[x_offset];
     const A *cos = p.cos + at[cos_offset], *sin = p.sin + at[sin_offset];
     T* y = p.y + row.index * p.head_cols;

@@ -71,6 +71,18 @@ class Row {
     }
   }
 
+  // The same, for values that only `each` will ask for: slots past the row cost nothing.
+  template <class F>
+  MK_DEVICE auto hold_each(F compute) const {
+    if constexpr (S::tier == streamed) {
+      return compute;
+    } else {
+      Held<decltype(compute(Slot{}))> held;
+      each([&](Slot slot) MK_INLINE { held.at[slot.i] = compute(slot); });
+      return held;
+    }
+  }
+
   // Holds the row that starts at `data`. All its loads are in flight before the first is used.
   template <class T>
   MK_DEVICE auto read(const T* data) const {
@@ -95,14 +107,14 @@ class Row {
 
   // For a parameter that may be absent.
   template <class T>
-  MK_DEVICE Values load_or(const T* data, Slot slot, float absent) const {
-    return data ? load(data, slot).floats() : Values::all(absent);
+  MK_DEVICE Packed<T> load_or_zero(const T* data, Slot slot) const {
+    return data ? load(data, slot) : Packed<T>{};
   }
 
   template <class T>
   MK_DEVICE void store(T* data, Slot slot, const Packed<T>& pack) const {
     if (whole(data, slot)) {
-      *reinterpret_cast<Packed<T>*>(data + slot.col) = pack;
+      store_whole(reinterpret_cast<Packed<T>*>(data + slot.col), pack);
     } else if (S::ragged) {
       auto* elements = reinterpret_cast<typename Packed<T>::Bits*>(data);
       MK_UNROLL

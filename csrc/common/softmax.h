@@ -35,6 +35,9 @@ class Keys {
   using Slot = typename Row<S>::Slot;
   using Values = typename Row<S>::Values;
 
+  // The kernels for aligned rows save a multiplication a key: they take only a positive number.
+  static constexpr bool any_scale = S::ragged;
+
   const Params& p_;
   typename RowMap<Params::operands>::Offsets at_;
 
@@ -45,10 +48,10 @@ class Keys {
 
   MK_DEVICE Keys(const Params& p, const Group<S>& group)
       : p_(p),
-        at_(p.map.locate(group.own_index())),
-        row(group.row(at_[Params::out_row], group.own_index() < p.grid.rows)),
-        scale(p.scale * (p.factor ? *p.factor : 1)) {
-    const int64_t count = p.first_visible + at_[Params::query];
+        at_(p.map.locate(uint32_t(group.own_index()))),
+        row(group.row(uint32_t(at_[Params::out_row]), group.own_index() < p.grid.rows)),
+        scale(any_scale && p.factor ? p.scale * *p.factor : p.scale) {
+    const int64_t count = p.first_visible + uint32_t(at_[Params::query]);
     visible = row.up_to(count < 0 ? 0 : count < row.cols ? count : row.cols);
   }
 
@@ -58,24 +61,16 @@ class Keys {
   // x times the sign of the scale, and -inf at hidden keys. The scale's magnitude is applied after
   // the maximum is subtracted, where it can neither overflow nor cost digits.
   MK_DEVICE auto scores() const {
-    const float sign = scale > 0 ? 1 : scale < 0 ? -1 : scale;
+    const float sign = !any_scale || scale > 0 ? 1 : scale < 0 ? -1 : scale;
     const auto x = read_in();
     const auto mask = visible.hold([this](Slot slot) MK_INLINE { return load_mask(slot); });
-    return hold_visible(-infinity, [this, x, mask, sign](Slot slot) MK_INLINE {
+    return visible.hold_each([this, x, mask, sign](Slot slot) MK_INLINE {
       return hide(x(slot).floats() * sign, mask(slot), slot, -infinity);
     });
   }
 
-  // Skips the arithmetic past the diagonal, as well as the loads.
-  template <class F>
-  MK_DEVICE auto hold_visible(float fill, F compute) const {
-    return visible.hold([this, fill, compute](Slot slot) MK_INLINE {
-      return slot.col < visible.cols ? compute(slot) : Values::all(fill);
-    });
-  }
-
   MK_DEVICE Values exponentials(const Values& scores, float max) const {
-    const float rate = scale == 0 ? 1 : __builtin_fabsf(scale) * log2_e;
+    const float rate = any_scale && scale == 0 ? 1 : __builtin_fabsf(scale) * log2_e;
     return ((scores - max) * rate).map([](float power) MK_INLINE { return fast_exp2(power); });
   }
 
@@ -126,8 +121,8 @@ struct SoftmaxForward : RowKernel<S> {
 
     float max = group.reduce(Max{}, keys.visible, scores);
     if (max == -infinity) max = 0;  // nothing is visible: every exponential becomes 0, not NaN
-    const auto exponentials = keys.hold_visible(
-        0, [&](auto slot) MK_INLINE { return keys.exponentials(scores(slot), max); });
+    const auto exponentials = keys.visible.hold_each(
+        [&](auto slot) MK_INLINE { return keys.exponentials(scores(slot), max); });
     const Dropout dropout(p.dropout);  // its seed loads during the reduction
     const float sum = group.reduce(Sum{}, keys.visible, exponentials);
     const float inverse = sum == 0 ? 0 : fast_reciprocal(sum);
@@ -193,9 +188,9 @@ struct SoftmaxDropoutBackward : RowKernel<S> {
     const auto scores = keys.scores();
 
     // p is exponentials * inverse; that factor is applied once a row, not once a key.
-    const auto exponentials = keys.hold_visible(
-        0, [&](auto slot) MK_INLINE { return keys.exponentials(scores(slot), max); });
-    const auto dp = keys.hold_visible(0, [&](auto slot) MK_INLINE {
+    const auto exponentials = keys.visible.hold_each(
+        [&](auto slot) MK_INLINE { return keys.exponentials(scores(slot), max); });
+    const auto dp = keys.visible.hold_each([&](auto slot) MK_INLINE {
       return dropout(dy(slot).floats(), keys.row.offset() + slot.col);
     });
     const auto mean = mean_under<T>(group, keys.visible, exponentials, inverse, dp);

@@ -37,6 +37,25 @@ MK_DEVICE float fast_reciprocal(float x) {
 #endif
 }
 
+// Left to itself, nvcc splits some of these stores into four.
+template <class Pack>
+MK_DEVICE void store_whole(Pack* address, const Pack& pack) {
+#ifdef __CUDA_ARCH__
+  const uint32_t* w = pack.words;
+  if constexpr (Pack::size == 2) {
+    __stwb(reinterpret_cast<uint2*>(address), make_uint2(w[0], w[1]));
+  } else {
+    MK_UNROLL
+    for (int i = 0; i < Pack::size; i += 4) {
+      __stwb(reinterpret_cast<uint4*>(address) + i / 4,
+             make_uint4(w[i], w[i + 1], w[i + 2], w[i + 3]));
+    }
+  }
+#else
+  *address = pack;
+#endif
+}
+
 // The same value, but the compiler cannot tell.
 MK_DEVICE uint32_t opaque(uint32_t word) {
   asm volatile("" : "+r"(word));

@@ -13,7 +13,6 @@
 
 inline void __syncthreads() { emulator::wait_at(emulator::Wait::barrier); }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
-inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return uint64_t(__uint128_t(a) * b >> 64); }
 
 namespace emulator {
 

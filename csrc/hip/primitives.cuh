@@ -15,8 +15,8 @@ namespace mk {
 MK_DEVICE unsigned thread_index() { return threadIdx.x; }
 MK_DEVICE void barrier() { __syncthreads(); }
 
-MK_DEVICE uint64_t multiply_high(uint64_t a, uint64_t b) { return __umul64hi(a, b); }
-MK_DEVICE float max_number(float a, float b) { return fmaxf(a, b); }  // skips NaN
+MK_DEVICE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }  // rounds once
+MK_DEVICE float max_number(float a, float b) { return fmaxf(a, b); }               // skips NaN
 MK_DEVICE float fast_rsqrt(float x) { return rsqrtf(x); }
 MK_DEVICE float natural_log(float x) { return logf(x); }
 

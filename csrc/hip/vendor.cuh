@@ -33,6 +33,11 @@ MK_DEVICE float fast_reciprocal(float x) {
 #endif
 }
 
+template <class Pack>
+MK_DEVICE void store_whole(Pack* address, const Pack& pack) {
+  *address = pack;
+}
+
 // The same value, but the compiler cannot tell.
 MK_DEVICE uint32_t opaque(uint32_t word) {
 #ifdef __HIP_DEVICE_COMPILE__

@@ -22,7 +22,7 @@ MK_DEVICE float shuffle_xor(float value, int distance) {
   return sycl::permute_group_by_xor(item().get_sub_group(), value, distance);
 }
 
-MK_DEVICE uint64_t multiply_high(uint64_t a, uint64_t b) { return sycl::mul_hi(a, b); }
+MK_DEVICE float multiply_add(float a, float b, float c) { return sycl::fma(a, b, c); }
 MK_DEVICE float max_number(float a, float b) { return sycl::fmax(a, b); }  // skips NaN
 MK_DEVICE float fast_rsqrt(float x) { return sycl::rsqrt(x); }
 MK_DEVICE float natural_log(float x) { return sycl::log(x); }
@@ -30,6 +30,11 @@ MK_DEVICE float natural_log(float x) { return sycl::log(x); }
 // The native functions leave infinite arguments undefined, and hidden keys depend on those.
 MK_DEVICE float fast_exp2(float x) { return sycl::exp2(x); }
 MK_DEVICE float fast_reciprocal(float x) { return 1 / x; }
+
+template <class Pack>
+MK_DEVICE void store_whole(Pack* address, const Pack& pack) {
+  *address = pack;
+}
 
 // SPIR-V has no portable way to hide a value from the compiler.
 MK_DEVICE uint32_t opaque(uint32_t word) { return word; }

@@ -115,7 +115,7 @@ _NVIDIA = {
         "16x1 32x2 32x4:80 64x4:80 128x4:80 256x4:64 512x4:64 1024x4", _TWO_EACH, _RAGGED
     ),
     "softmax_dropout_backward": _table(
-        "16x1 32x2:64 64x2:64 128x2:64 256x2:64 512x2:64 1024x2", _TWO_EACH, _RAGGED
+        "16x1 32x2:64 32x4:102 64x4:102 128x4:102 256x4:128 512x4", _TWO_EACH, _RAGGED
     ),
     "norm": _table(
         "16x1 64x1 128x1:32 128x2:32 128x3:40 256x2:32 256x3:40 512x2:32 512x3:40 512x4:40 1024x4",

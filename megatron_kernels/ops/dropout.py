@@ -33,16 +33,16 @@ def check(p: float, seed: Tensor | None) -> None:
 
 
 def fields(launch: Launch, p: float, seed: Tensor | None) -> tuple[int, int, float]:
-    return launch.values(seed), round(p * _LEVELS), _keep_scale(p)
+    return launch.values(seed), _threshold(p) << 16, _keep_scale(p)
 
 
 def formula(values: Tensor, p: float, seed: Tensor | None) -> Tensor:
     if seed is None:
         return values
     counters = torch.arange(-(-values.numel() // 8), device=values.device)
-    words = torch.stack(philox(seed[0], counters, seed[1]), dim=1)
+    words = torch.stack(philox(0 * seed[0], seed[0] + counters, seed[1]), dim=1)
     bits = torch.stack([words & 0xFFFF, words >> 16], dim=2).flatten()[: values.numel()]
-    kept = bits.view(values.shape) >= round(p * _LEVELS)
+    kept = bits.view(values.shape) >= _threshold(p)
     return values * (kept.to(values.dtype) * _keep_scale(p))
 
 
@@ -60,6 +60,10 @@ def philox(key: Tensor, counter_low: Tensor, counter_high: Tensor) -> list[Tenso
 
 def _halves(value: Tensor) -> tuple[Tensor, Tensor]:
     return value & _WORD, (value >> 32) & _WORD
+
+
+def _threshold(p: float) -> int:
+    return min(round(p * _LEVELS), _LEVELS - 1)
 
 
 def _keep_scale(p: float) -> float:

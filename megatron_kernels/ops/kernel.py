@@ -17,6 +17,8 @@ from megatron_kernels.ops.prebuild import Request
 
 DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 
+MAX_INDEX = 2**32 - 1  # of a block, or of a row in a RowMap
+
 # By backend and kernel name. It shows that a kernel, and not the formula, did the work.
 launch_counts: collections.Counter[tuple[str, str]] = collections.Counter()
 
@@ -86,7 +88,7 @@ class Instance:
         library.mk_error_text.restype = ctypes.c_char_p
 
         sums = "P" * (1 + problem.sums) if problem.sums else ""
-        layout = struct.Struct(f"Pq qqqqQ {sums} {problem.kernel.fields} 0q")
+        layout = struct.Struct(f"Pq qqq3I0q {sums} {problem.kernel.fields} 0q")
         if layout.size != library.mk_arguments_size():
             raise BuildError(
                 f"the Python and C++ arguments of {request.spec.label} differ in size. "
@@ -117,6 +119,8 @@ class Instance:
                 stripes = min(rows, max(8, stripes - stripes % 8))
             partials = torch.empty(len(sums) * stripes * cols, dtype=torch.float32, device=device)
             sums = (partials.data_ptr(), *sums)
+        if stripes * self._tiles[0] > MAX_INDEX:
+            raise too_many_rows(rows)
         stream, limit = backend.stream(device), self._max_grid_threads
         arguments = self._pack(stream, limit, rows, cols, stripes, *self._tiles, *sums, *fields)
         guard = backend.device_guard(device)
@@ -136,9 +140,14 @@ class Instance:
             )
 
 
-def divisor(value: int) -> tuple[int, int]:
+def too_many_rows(rows: int) -> ValueError:
+    return ValueError(f"x has {rows} rows, which is more than one call can index; split it")
+
+
+def divisor(value: int) -> tuple[int, int, int]:
     """The fields of a Divisor, in csrc/common/indexing.h."""
-    return value, -(-(2**64) // value) if value > 1 else 0
+    shift = (value - 1).bit_length()
+    return value, 2**32 * (2**shift - value) // value + 1, shift
 
 
 # By backend, device and the fields of a Problem. Clear it after a change of schedule or target.

@@ -1,5 +1,7 @@
 """Turns tensors into a kernel's arguments, noting on the way whether vectors can be loaded whole."""
 
+import math
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -7,7 +9,16 @@ from torch import Tensor
 
 from megatron_kernels.backends import Backend
 from megatron_kernels.ops import prebuild
-from megatron_kernels.ops.kernel import Choice, Instance, Kernel, Problem, divisor, instances
+from megatron_kernels.ops.kernel import (
+    MAX_INDEX,
+    Choice,
+    Instance,
+    Kernel,
+    Problem,
+    divisor,
+    instances,
+    too_many_rows,
+)
 
 _MAX_AXES = 5
 _FP32 = torch.float32
@@ -15,7 +26,7 @@ _FP32 = torch.float32
 
 def row_map_fields(operands: int) -> str:
     """Of a RowMap, in csrc/common/indexing.h."""
-    return "q" + f"qQ{operands}q" * _MAX_AXES
+    return "i0q" + f"3I{operands}q" * _MAX_AXES
 
 
 class Launch:
@@ -79,6 +90,10 @@ class Launch:
         """Distances, in elements and or-ed together, that the kernel adds to an address."""
         self._strides |= bits
 
+    def note_irregular(self, irregular: bool) -> None:
+        """Something else that only the kernels for ragged rows handle."""
+        self._strides |= irregular
+
     def run(
         self,
         kernel: Kernel,
@@ -119,8 +134,11 @@ def row_map(axes: Sequence[Axis], operands: int) -> tuple[int, ...] | None:
             merged.append((size, strides))
     if len(merged) > _MAX_AXES:
         return None
-    unused: Axis = (1, (0,) * operands)
-    fields = [max(len(merged), 1)]
-    for size, strides in merged + [unused] * (_MAX_AXES - len(merged)):
-        fields += (*divisor(size), *strides)
+    fields, span, reached = [max(len(merged), 1)], 1, (0,) * operands
+    for size, strides in merged:
+        if span * size > MAX_INDEX:
+            raise too_many_rows(math.prod(size for size, _ in merged))
+        fields += (*divisor(span), *map(operator.sub, strides, reached))
+        span, reached = span * size, tuple(size * stride for stride in strides)
+    fields += [0] * (3 + operands) * (_MAX_AXES - len(merged))
     return tuple(fields)

@@ -73,7 +73,7 @@ _DROPOUT_BACKWARD = Kernel(
 )
 # From this width, rows are far enough apart that their order costs nothing in memory.
 _REORDERED_COLS = 1024
-_MAX_ROWS = 2**32  # up to here, a Divisor is exact
+_LEAST_SCALE = 1e-30  # that the kernels for aligned rows take; it must be positive in fp32
 
 
 class SoftmaxForward(NamedTuple):
@@ -128,7 +128,10 @@ class SoftmaxForward(NamedTuple):
         assert layout is not None
         axes, stride_bits = layout
         mask_step = 1 if mask is None else mask.stride(-1)
-        launch.note_strides(stride_bits | (mask_step != 1))
+        launch.note_strides(stride_bits)
+        launch.note_irregular(
+            mask_step != 1 or self.factor is not None or self.scale < _LEAST_SCALE
+        )
         launch.run(
             kernel,
             table,
@@ -277,8 +280,6 @@ def _layout(
         axes.append((shape[axis], (x, mask, dy, rows, query)))
         stride_bits |= x | mask | dy if shape[axis] > 1 else 0
         rows *= shape[axis]
-    if rows > _MAX_ROWS:
-        raise ValueError(f"x has {rows} rows, but may have 2**32 at most; split it")
     if strides[1] is not None and shape[-1] >= _REORDERED_COLS:
         # Heads that share a row of the mask run together, so that it is still in cache.
         axes.sort(key=lambda axis: axis[1][1] != 0 or axis[1][4] != 0)

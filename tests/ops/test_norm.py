@@ -30,8 +30,10 @@ def test_the_variance_does_not_cancel(device):
     assert_rounds_to(y, torch.tensor([-1.5, -0.5, 0.5, 1.5]).double() / (1.25 + 1e-5) ** 0.5)
 
 
-def test_a_large_constant_row_is_zero(device):
-    assert mk.layer_norm(torch.full((3, 37), 12345.678, device=device), 37).abs().max() < 1e-6
+@pytest.mark.parametrize(("dtype", "cols"), [(FP32, 37), (FP32, 120), (BF16, 2040)])
+def test_a_large_constant_row_is_zero(device, dtype, cols):
+    x = torch.linspace(1e3, 6e4, 50, device=device).to(dtype)[:, None].repeat(1, cols)
+    assert mk.layer_norm(x, cols).abs().max() < 1e-6
 
 
 @quick_builds
