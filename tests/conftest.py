@@ -1,4 +1,4 @@
-"""Runs a test that takes `device` once on each backend, and checks that its kernels did the work."""
+"""Runs a test that takes `device` on each backend, and checks that its kernels did the work."""
 
 import os
 from pathlib import Path

@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Compiles kernels for a GPU, with no GPU, and reports their registers, spills and loads.
 
-It fails if a kernel for aligned rows spills, or (on AMD, where the compiler has to find them) has
-no 16-byte loads.
+It fails if a kernel for aligned rows spills or, on NVIDIA and AMD, if the compiler has split its
+vector loads or stores into narrower ones.
 
     tools/kernel_resources.py --arch sm_90 gfx90a pvc --dtype bf16
 """
@@ -26,6 +26,7 @@ from megatron_kernels.cli.output import table
 from megatron_kernels.errors import BuildError, MegatronKernelsError
 
 BATCH = 48  # kernels in one source file, which share the time spent on the vendor's headers
+STATISTICS = 5  # the most single values that a kernel has reason to load or store
 TIMEOUT = 1800  # seconds for a batch
 
 
@@ -33,6 +34,7 @@ class Usage(NamedTuple):
     registers: int
     spilled_bytes: int
     wide_loads: bool = True
+    narrow_accesses: int = 0  # loads and stores of 4 bytes or fewer
 
 
 Compile = Callable[..., tuple[Path, str]]  # from flags to the output file and the messages
@@ -40,19 +42,33 @@ Report = Iterator[tuple[int, Usage]]  # by a kernel's number in its batch
 
 
 def nvidia(compile_with: Compile) -> Report:
-    _, log = compile_with("-cubin", "-Xptxas=-v")
+    output, log = compile_with("-cubin", "-Xptxas=-v", "--keep")
+    code = dict(sections(next(output.parent.glob("*.ptx")).read_text(), r"\.entry "))
     for number, text in sections(log, r"Compiling entry function"):
-        # A stack frame is an array that did not stay in registers, which is as bad as a spill.
-        yield number, Usage(field(r"Used (\d+) reg", text), field(r"(\d+) bytes stack frame", text))
+        yield (
+            number,
+            Usage(
+                field(r"Used (\d+) reg", text),
+                field(
+                    r"(\d+) bytes stack frame", text
+                ),  # spills, and arrays that left the registers
+                bool(re.search(r"ld\.global(\.nc)?\.(v4\.\w32|v2\.\w64)", code[number])),
+                len(re.findall(r"(ld|st)\.global(\.nc)?\.\w(8|16|32)", code[number])),
+            ),
+        )
 
 
 def amd(compile_with: Compile) -> Report:
     assembly, _ = compile_with("--cuda-device-only", "-S")
     for number, text in sections(assembly.read_text(), r"; -- Begin function"):
-        wide = bool(re.search(r"(global|flat)_load_(dwordx4|b128)", text))
         yield (
             number,
-            Usage(field(r"NumVgprs: (\d+)", text), field(r"ScratchSize: (\d+)", text), wide),
+            Usage(
+                field(r"NumVgprs: (\d+)", text),
+                field(r"ScratchSize: (\d+)", text),
+                bool(re.search(r"global_load_(dwordx4|b128)", text)),
+                len(re.findall(r"global_(load|store)_(dword|[us]?short|[bu]32|[bu]16)\b", text)),
+            ),
         )
 
 
@@ -92,6 +108,7 @@ def measure(backend: Backend, target: Target, specs: Sequence[KernelSpec]) -> li
             done = subprocess.run(
                 [*backend.compile_command(target), *flags, source, "-o", output],
                 env={**os.environ, **backend.find_compiler(target).environment},
+                cwd=folder,
                 capture_output=True,
                 text=True,
                 timeout=TIMEOUT,
@@ -110,7 +127,9 @@ def measure(backend: Backend, target: Target, specs: Sequence[KernelSpec]) -> li
 def fault(spec: KernelSpec, usage: Usage) -> str:
     if "-ragged-" in spec.label:
         return ""
-    return "spills" if usage.spilled_bytes else "" if usage.wide_loads else "no 16-byte loads"
+    if usage.spilled_bytes:
+        return "spills"
+    return "" if usage.wide_loads and usage.narrow_accesses <= STATISTICS else "narrow accesses"
 
 
 def report(arch: str, args: argparse.Namespace) -> bool:
@@ -129,10 +148,13 @@ def report(arch: str, args: argparse.Namespace) -> bool:
             u for batch in pool.map(lambda b: measure(backend, target, b), batches) for u in batch
         ]
 
-    rows = [(s.label, *u[:2], fault(s, u)) for s, u in zip(specs, usages, strict=True)]
+    rows = [
+        (s.label, *u[:2], u.narrow_accesses, fault(s, u))
+        for s, u in zip(specs, usages, strict=True)
+    ]
     faults = [row for row in rows if row[-1]]
-    if shown := sorted(rows if args.all else faults, key=lambda row: row[0].rpartition("-res")[0]):
-        print(table(["kernel", "registers", "spilled bytes", "fault"], shown))
+    if shown := rows if args.all else faults:
+        print(table(["kernel", "registers", "spilled bytes", "narrow", "fault"], shown))
     print(f"{target.arch}: {len(specs)} kernels compiled, {len(faults)} at fault", flush=True)
     return bool(specs) and not faults
 

@@ -16,9 +16,9 @@ MK_DEVICE PhiloxWords philox(uint64_t key, uint64_t counter_low, uint64_t counte
                 uint32_t(counter_high >> 32)};
   MK_UNROLL
   for (int round = 0; round < 10; ++round) {
-    const uint64_t a = uint64_t(0xD2511F53u) * c.at[0], b = uint64_t(0xCD9E8D57u) * c.at[2];
-    c = {uint32_t(b >> 32) ^ c.at[1] ^ key0, uint32_t(b), uint32_t(a >> 32) ^ c.at[3] ^ key1,
-         uint32_t(a)};
+    constexpr uint32_t m0 = 0xD2511F53u, m2 = 0xCD9E8D57u;
+    c = {multiply_high(m2, c.at[2]) ^ c.at[1] ^ key0, m2 * c.at[2],
+         multiply_high(m0, c.at[0]) ^ c.at[3] ^ key1, m0 * c.at[0]};
     key0 += 0x9E3779B9u;
     key1 += 0xBB67AE85u;
   }

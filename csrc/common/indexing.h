@@ -10,7 +10,7 @@ struct Divisor {
   uint32_t value, multiplier, shift;
 
   MK_DEVICE uint32_t divide(uint32_t dividend) const {
-    return uint32_t(((uint64_t(dividend) * multiplier >> 32) + dividend) >> shift);
+    return uint32_t((uint64_t(multiply_high(dividend, multiplier)) + dividend) >> shift);
   }
 };
 

@@ -14,6 +14,7 @@ namespace mk {
 MK_DEVICE unsigned thread_index() { return threadIdx.x; }
 MK_DEVICE void barrier() { __syncthreads(); }
 
+MK_DEVICE uint32_t multiply_high(uint32_t a, uint32_t b) { return __umulhi(a, b); }
 MK_DEVICE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }  // rounds once
 MK_DEVICE float max_number(float a, float b) { return fmaxf(a, b); }               // skips NaN
 MK_DEVICE float fast_rsqrt(float x) { return rsqrtf(x); }

@@ -43,12 +43,14 @@ MK_DEVICE void store_whole(Pack* address, const Pack& pack) {
 #ifdef __CUDA_ARCH__
   const uint32_t* w = pack.words;
   if constexpr (Pack::size == 2) {
-    __stwb(reinterpret_cast<uint2*>(address), make_uint2(w[0], w[1]));
+    asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(address), "r"(w[0]), "r"(w[1])
+                 : "memory");
   } else {
     MK_UNROLL
     for (int i = 0; i < Pack::size; i += 4) {
-      __stwb(reinterpret_cast<uint4*>(address) + i / 4,
-             make_uint4(w[i], w[i + 1], w[i + 2], w[i + 3]));
+      asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address->words + i), "r"(w[i]),
+                   "r"(w[i + 1]), "r"(w[i + 2]), "r"(w[i + 3])
+                   : "memory");
     }
   }
 #else

@@ -12,6 +12,7 @@
 #define __launch_bounds__(...)
 
 inline void __syncthreads() { emulator::wait_at(emulator::Wait::barrier); }
+inline uint32_t __umulhi(uint32_t a, uint32_t b) { return uint32_t(uint64_t(a) * b >> 32); }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 
 namespace emulator {

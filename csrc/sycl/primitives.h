@@ -22,6 +22,7 @@ MK_DEVICE float shuffle_xor(float value, int distance) {
   return sycl::permute_group_by_xor(item().get_sub_group(), value, distance);
 }
 
+MK_DEVICE uint32_t multiply_high(uint32_t a, uint32_t b) { return sycl::mul_hi(a, b); }
 MK_DEVICE float multiply_add(float a, float b, float c) { return sycl::fma(a, b, c); }
 MK_DEVICE float max_number(float a, float b) { return sycl::fmax(a, b); }  // skips NaN
 MK_DEVICE float fast_rsqrt(float x) { return sycl::rsqrt(x); }

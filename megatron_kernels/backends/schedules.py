@@ -68,9 +68,8 @@ def _table(aligned: str, fp32: str, ragged: str) -> Table:
     def parse(entry: str) -> Schedule:
         match = re.fullmatch(r"(\d+)x(\d+)(?::(\d+))?(p?)(s?)", entry)
         assert match, entry
-        return Schedule(
-            int(match[1]), int(match[2]), int(match[3] or 0), *map(bool, match.group(4, 5))
-        )  # type: ignore[arg-type]
+        threads, vectors, registers, prefetch, shared = match.groups("0")
+        return Schedule(int(threads), int(vectors), int(registers), bool(prefetch), bool(shared))
 
     texts = {"aligned": aligned, "fp32": fp32, "ragged": ragged}
     general = Schedule(512, 1, tier="streamed")

@@ -83,7 +83,7 @@ def check(
 
     if not all(map(torch.equal, given, (*inputs.values(), *grads))):
         findings.append(Finding("an input was modified", math.inf, 0))
-    if backend.compiled and math.prod(case.shape) and _launches(backend.name) < launches + 2:
+    if backend.compiled and all(case.shape) and _launches(backend.name) < launches + 2:
         findings.append(Finding(f"no {backend.name} kernel ran", math.inf, 0))
     return findings
 

@@ -181,7 +181,7 @@ def _eager_rotary(_: Drop, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([rotated * cos + torch.cat([-b, a], -1) * sin, rest], -1)
 
 
-_ERF = {"approximate": "none"}
+_GELU_ERF = partial(mk.bias_gelu, approximate="none")
 WORKLOADS = {
     workload.name: workload
     for workload in (
@@ -196,7 +196,7 @@ WORKLOADS = {
         _norm("rms_norm", from_output=False),
         _norm("rms_norm", from_output=True),
         _activation("bias_gelu", "bias_gelu", mk.bias_gelu, partial(F.gelu, approximate="tanh"), 1),
-        _activation("bias_gelu_erf", "bias_gelu", partial(mk.bias_gelu, **_ERF), F.gelu, 1),
+        _activation("bias_gelu_erf", "bias_gelu", _GELU_ERF, F.gelu, 1),
         _activation("swiglu", "swiglu", mk.swiglu, _eager_swiglu, 2),
         _dropout_add(),
         _dropout_add("layer_norm"),

@@ -18,7 +18,7 @@ from megatron_kernels.backends import Backend, tuning
 from megatron_kernels.bench import sizes, timing
 from megatron_kernels.bench.measure import OURS, Measurement, measure
 from megatron_kernels.bench.peers import PEERS
-from megatron_kernels.bench.tune import tune
+from megatron_kernels.bench.tune import Outcome, tune
 from megatron_kernels.checks import cases
 from megatron_kernels.checks.cases import Case
 from megatron_kernels.cli import options
@@ -148,7 +148,8 @@ def _tune(
     about: dict[str, Any],
     as_json: bool,
 ) -> None:
-    outcomes, progress = [], Progress("tuning")
+    outcomes: list[Outcome] = []
+    progress = Progress("tuning")
     seen: set[str] = set()
     for done, case in enumerate(selected, 1):
         outcomes += tune(case, backend, timer, seen)

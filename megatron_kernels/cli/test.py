@@ -94,8 +94,10 @@ def _failures(selected: Sequence[Case], chosen: Backend | None, device: torch.de
 
 def _print_table(selected: Sequence[Case], findings: Sequence[Finding]) -> None:
     rows = [
-        (case.workload.name, case.dtype_name, case.shape_name, finding.tensor)
-        + (f"{finding.error:.2e}", f"{finding.bound:.2e}", "ok" if finding.passed else "FAILED")
+        (
+            *(case.workload.name, case.dtype_name, case.shape_name, finding.tensor),
+            *(f"{finding.error:.2e}", f"{finding.bound:.2e}", "ok" if finding.passed else "FAILED"),
+        )
         for case, finding in zip(selected, findings, strict=True)
     ]
     print(table(["op", "dtype", "shape", "worst", "error", "bound", "result"], rows))

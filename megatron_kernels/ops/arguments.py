@@ -53,7 +53,7 @@ def check_broadcasts(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
 
 
 def check_range(name: str, value: float, low: float, high: float = FP32_MAX) -> None:
-    if not isinstance(value, float | int | numbers.Real | torch.SymFloat | torch.SymInt):
+    if not isinstance(value, (float, int, numbers.Real, torch.SymFloat, torch.SymInt)):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     if not low <= value <= high:
         raise ValueError(f"{name} is {value}, but must be from {low:g} to {high:g}")

@@ -1,4 +1,4 @@
-"""Bias-dropout-add and the norm that follows it, in one kernel: norm.h with dropout_add.h's ends."""
+"""Bias-dropout-add and the norm that follows it, in one kernel from norm.h and dropout_add.h."""
 
 from typing import Any, NamedTuple
 

@@ -1,4 +1,4 @@
-"""A kernel template of csrc/common, and its instances: which one a call needs, and how to run it."""
+"""A kernel template of csrc/common: which of its instances a call needs, and how to run that."""
 
 import collections
 import ctypes

@@ -1,4 +1,4 @@
-"""Turns tensors into a kernel's arguments, noting on the way whether vectors can be loaded whole."""
+"""Turns tensors into a kernel's arguments, noting whether vectors can be loaded whole."""
 
 import math
 import operator

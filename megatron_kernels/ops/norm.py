@@ -73,9 +73,9 @@ def default_rms_eps(x: Tensor) -> float:
 
 def _count_axes(x: Tensor, normalized_shape: int | Sequence[int]) -> int:
     check_tensor("x", x)
-    if isinstance(normalized_shape, tuple | list):
+    if isinstance(normalized_shape, (tuple, list)):
         shape = tuple(normalized_shape)
-    elif isinstance(normalized_shape, int | numbers.Integral | torch.SymInt):
+    elif isinstance(normalized_shape, (int, numbers.Integral, torch.SymInt)):
         shape = (normalized_shape,)
     else:
         kind = type(normalized_shape).__name__

@@ -48,7 +48,8 @@ def scaled_masked_softmax(
         check_constant("scale", scale)
         # Reading a GPU tensor's value here would stall the stream, so the kernel does it.
         if scale.device == x.device or torch.compiler.is_compiling():
-            scale, factor = 1.0, scale.to(x.device, working_dtype(x.dtype))
+            factor = scale.to(x.device, working_dtype(x.dtype))
+            scale = 1.0
         else:
             scale = float(scale)
     seed = dropout.draw_seed("dropout_p", dropout_p, x.device)
