@@ -66,8 +66,12 @@ def amd(compile_with: Compile) -> Report:
             Usage(
                 field(r"NumVgprs: (\d+)", text),
                 field(r"ScratchSize: (\d+)", text),
-                bool(re.search(r"global_load_(dwordx4|b128)", text)),
-                len(re.findall(r"global_(load|store)_(dword|[us]?short|[bu]32|[bu]16)\b", text)),
+                bool(re.search(r"(global|flat)_load_(dwordx4|b128)", text)),
+                len(
+                    re.findall(
+                        r"(global|flat)_(load|store)_(dword|[us]?short|[bu]32|[bu]16)\b", text
+                    )
+                ),
             ),
         )
 
