@@ -76,6 +76,6 @@ def device(backend):
 @pytest.fixture
 def fresh_instances():
     """For a test that changes which library a problem gets."""
-    kernel.instances.clear()
-    yield kernel.instances.clear
-    kernel.instances.clear()
+    kernel.forget_instances()
+    yield kernel.forget_instances
+    kernel.forget_instances()

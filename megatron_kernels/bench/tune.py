@@ -62,12 +62,12 @@ def _compile_together(case: Case, request: prebuild.Request) -> None:
 
 @contextlib.contextmanager
 def _using(problem: str, schedule: Schedule) -> Iterator[None]:
-    kernel.instances.clear()
+    kernel.forget_instances()
     try:
         with tuning.trial(problem, schedule):
             yield
     finally:
-        kernel.instances.clear()
+        kernel.forget_instances()
 
 
 def _fault(case: Case, timer: Timer) -> str:

@@ -2,11 +2,12 @@
 
 import collections
 import ctypes
+import re
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -95,6 +96,10 @@ class Instance:
                 "Reinstall megatron-kernels, or if you changed one, change the other"
             )
 
+        repeats = re.findall(r"(\d*)([a-zA-Z])", "P" * problem.sums + problem.kernel.fields)
+        codes = "".join(code * int(count or 1) for count, code in repeats)
+        self.address_fields = [i for i, code in enumerate(codes) if code == "P"]  # sums come first
+
         self._backend, self._device, self._problem = backend, device, problem
         self._label, self._library = request.spec.label, library
         self._pack, self._launch = layout.pack, library.mk_launch
@@ -150,5 +155,11 @@ def divisor(value: int) -> tuple[int, int, int]:
     return value, 2**32 * (2**shift - value) // value + 1, shift
 
 
-# By backend, device and the fields of a Problem. Clear it after a change of schedule or target.
-instances: dict[tuple[object, ...], Instance] = {}
+instances: dict[Hashable, Instance] = {}  # by backend, device and the fields of a Problem
+replays: dict[Hashable, Callable[[Any], Any]] = {}  # by signature; see replay.py
+
+
+def forget_instances() -> None:
+    """For after a change of schedule or target."""
+    instances.clear()
+    replays.clear()

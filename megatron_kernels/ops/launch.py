@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,12 +30,18 @@ def row_map_fields(operands: int) -> str:
     return "i0q" + f"3I{operands}q" * _MAX_AXES
 
 
+class Launched(NamedTuple):
+    instance: Instance
+    rows: int
+    sums: Sequence[int]
+    fields: Sequence[float]
+
+
 class Launch:
     """One launch. Each method returns the fields that stand for a tensor; None is a null."""
 
-    __slots__ = ("_addresses", "_backend", "_copies", "_device", "_strides", "_width")
-
     def __init__(self, backend: Backend, device: torch.device) -> None:
+        self.launched: Launched | None = None
         self._backend = backend
         self._device = device
         self._width = 8
@@ -117,6 +124,7 @@ class Launch:
         if instance is None:
             instance = instances[key] = Instance(backend, device, Problem(*key[2:]))
         instance.run(rows, sums, fields)
+        self.launched = Launched(instance, rows, sums, fields)
 
 
 Axis = tuple[int, tuple[int, ...]]  # a size, and each operand's stride along it

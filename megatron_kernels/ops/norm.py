@@ -43,7 +43,8 @@ def layer_norm(
     instead of the input, and loses accuracy where the weight is small beside the bias.
     """
     axes = _count_axes(x, normalized_shape)
-    weight, bias = in_one_dtype(weight, bias)
+    if getattr(weight, "dtype", None) is not getattr(bias, "dtype", None):
+        weight, bias = in_one_dtype(weight, bias)
     return norm_forward(
         x, weight, bias, eps, False, zero_centered, out_dtype, axes, memory_efficient
     )[0]

@@ -25,11 +25,18 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from megatron_kernels.backends import backend_for
-from megatron_kernels.ops import prebuild
+from megatron_kernels.ops import prebuild, replay
+from megatron_kernels.ops.kernel import replays
 from megatron_kernels.ops.launch import Launch
 
 NAMESPACE = "megatron_kernels"
 _library = torch.library.Library(NAMESPACE, "DEF")
+
+# Fake tensors, make_fx, tracing and every other mode add a key to these.
+_dispatch_keys = torch._C._dispatch_tls_local_include_set
+_USUAL_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect) | torch._C.DispatchKeySet(
+    torch._C.DispatchKey.ADInplaceOrView
+)
 
 # An annotation's name in a schema and in a message, and the Python types that it accepts.
 _TYPES: dict[object, tuple[str, str, tuple[type, ...]]] = {
@@ -56,7 +63,17 @@ def define(call_type: Any) -> Callable[..., Any]:
 
     tensor_slots = [i for i, kind in enumerate(types.values()) if Tensor in kind[2]]
     accepted = [kind[2] for kind in types.values()]
-    function = _autograd_function(call_type, name, op)
+
+    def run(call: Any) -> Any:
+        """Below autograd. A repeated call skips the dispatcher, unless a mode is watching."""
+        if _dispatch_keys() == _USUAL_KEYS and prebuild.state.recording is None:
+            if repeat := replays.get(replay.signature(call, tensor_slots)):
+                return repeat(call)
+        with torch._C._AutoDispatchBelowAutograd():
+            return op(*call)
+
+    function = _autograd_function(call_type, name, run)
+    apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
     def execute(*args: Any) -> Any:
         return _execute(call_type(*args), tensor_slots)
@@ -73,11 +90,11 @@ def define(call_type: Any) -> Callable[..., Any]:
             for value, (field, (_, wanted, kinds)) in zip(args, types.items(), strict=False):
                 if not isinstance(value, kinds):
                     raise TypeError(f"{field} must be {wanted}, not {type(value).__name__}")
-        # Both ways skip the op's autograd kernel, which is a trip through the dispatcher.
+        if torch._C._are_functorch_transforms_active():
+            return function.apply(*args)  # whose Python part is there for this case, and is slow
         if torch.is_grad_enabled() or forward_ad._current_level >= 0:
-            return function.apply(*args)
-        with torch._C._AutoDispatchBelowAutograd():
-            return op(*args)
+            return apply(*args)
+        return run(call_type(*args))
 
     _library.impl(name, execute, "CompositeExplicitAutograd")
     _library.impl(name, function.apply, "Autograd")
@@ -106,19 +123,26 @@ def _check(call: Any, tensor_slots: Sequence[int]) -> bool:
 
 
 def _execute(call: Any, tensor_slots: Sequence[int]) -> Any:
+    recording = prebuild.state.recording
+    key = None if recording else replay.signature(call, tensor_slots)
+    if repeat := replays.get(key):
+        return repeat(call)
+
     has_fp64 = _check(call, tensor_slots)
     first = call[0]
     device = first.device
     result = call.outputs()
     outputs = result if type(result) is tuple else (result,)
     has_fp64 |= outputs[0].dtype is torch.float64
-    recording = prebuild.state.recording
     backend = (recording and recording.backend) or backend_for(device)
     if first.numel() == 0:
         for output in outputs:
             output.zero_()
     elif backend.compiled and not has_fp64 and hasattr(call, "launch"):
-        call.launch(Launch(backend, device), *outputs)
+        launch = Launch(backend, device)
+        call.launch(launch, *outputs)
+        if key and launch.launched:
+            replay.remember(key, call, outputs, launch.launched)
     elif recording is None:
         values = call.formula()
         for output, value in zip(outputs, values if outputs is result else (values,), strict=True):
@@ -127,18 +151,18 @@ def _execute(call: Any, tensor_slots: Sequence[int]) -> Any:
     return result
 
 
-def _autograd_function(call_type: Any, name: str, op: Callable[..., Any]) -> Any:
+def _autograd_function(call_type: Any, name: str, run: Callable[[Any], Any]) -> Any:
     has_gradient = hasattr(call_type, "backward")
     differentiable = getattr(call_type, "differentiable", 1)
 
     def forward(ctx: Any, *args: Any) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
-            result = op(*args)
+        call = call_type(*args)
+        result = run(call)
         if has_gradient:
             outputs = result if type(result) is tuple else (result,)
             ctx.set_materialize_grads(False)  # or each statistic would get a gradient of zeros
             ctx.mark_non_differentiable(*outputs[differentiable:])
-            call_type(*args).save(ctx, *outputs)
+            call.save(ctx, *outputs)
         return result
 
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
