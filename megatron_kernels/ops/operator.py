@@ -66,9 +66,9 @@ def define(call_type: Any) -> Callable[..., Any]:
 
     def run(call: Any) -> Any:
         """Below autograd. A repeated call skips the dispatcher, unless a mode is watching."""
-        if _dispatch_keys() == _USUAL_KEYS and prebuild.state.recording is None:
-            if repeat := replays.get(replay.signature(call, tensor_slots)):
-                return repeat(call)
+        unwatched = _dispatch_keys() == _USUAL_KEYS and prebuild.state.recording is None
+        if unwatched and (repeat := replays.get(replay.signature(call, tensor_slots))):
+            return repeat(call)
         with torch._C._AutoDispatchBelowAutograd():
             return op(*call)
 

@@ -20,7 +20,7 @@ _MAX_REPLAYS = 4096  # shapes may change with every step
 
 def signature(call: Any, tensor_slots: Sequence[int]) -> Hashable:
     """All that an op's checks and launch look at. None for anything but plain, dense tensors."""
-    parts = [*call, type(call)]
+    parts: list[Any] = [*call, type(call)]
     for slot in tensor_slots:
         t = call[slot]
         if t is not None:
@@ -40,11 +40,12 @@ class Replay(NamedTuple):
     device: torch.device
     sources: list[tuple[int, int, int]]  # of each address: its field, its tensor and an offset
 
-    def __call__(self, call: Any) -> Any:
+    def repeat(self, call: Any) -> Any:
         (instance, rows, sums, fields), shapes, device, sources = self
         # The quickest of torch's ways to allocate.
         outputs = [torch.empty_strided(n, s, dtype=dtype, device=device) for n, s, dtype in shapes]
-        tensors, values = (*call, *outputs), [*sums, *fields]
+        tensors = (*call, *outputs)
+        values: list[Any] = [*sums, *fields]
         for field, tensor, offset in sources:
             values[field] = tensors[tensor].data_ptr() + offset
         instance.run(rows, values[: len(sums)], values[len(sums) :])
@@ -66,4 +67,4 @@ def remember(key: Hashable, call: Any, outputs: Sequence[Tensor], launched: Laun
     if len(replays) >= _MAX_REPLAYS:
         replays.clear()
     shapes = [(tuple(t.shape), t.stride(), t.dtype) for t in outputs]
-    replays[key] = Replay(launched, shapes, outputs[0].device, sources)
+    replays[key] = Replay(launched, shapes, outputs[0].device, sources).repeat

@@ -1,0 +1,66 @@
+"""Programs written against these names, arguments and flags must keep working. Only add to them."""
+
+import inspect
+import operator
+
+import pytest
+
+import megatron_kernels as mk
+from megatron_kernels.cli.main import COMMANDS, command_parser
+
+NORM_OPTIONS = "zero_centered=False, out_dtype=None"
+ADD = "x, bias, residual, p=0.0, training=True"
+SIGNATURES = {
+    "scaled_masked_softmax": "x, mask=None, scale=1.0, *, causal=False, dropout_p=0.0",
+    "layer_norm": "x, normalized_shape, weight=None, bias=None, eps=1e-05, *, "
+    f"{NORM_OPTIONS}, memory_efficient=False",
+    "rms_norm": "x, normalized_shape, weight=None, eps=None, *, "
+    f"{NORM_OPTIONS}, memory_efficient=False",
+    "bias_gelu": "x, bias=None, *, approximate='tanh'",
+    "swiglu": "x, bias=None, *, gate='first'",
+    "bias_dropout_add": ADD,
+    "bias_dropout_add_layer_norm": f"{ADD}, *, weight=None, norm_bias=None, eps=1e-05, "
+    + NORM_OPTIONS,
+    "bias_dropout_add_rms_norm": f"{ADD}, *, weight=None, eps=None, {NORM_OPTIONS}",
+    "vocab_parallel_cross_entropy": "logits, target, label_smoothing=0.0, *, group=None",
+    "rotary_embedding": "x, cos, sin",
+    "backend_for": "tensor_or_device",
+    "use_backend": "name",
+    "ops.prebuilding": "progress=None",
+    "nn.FusedScaleMaskSoftmax": "scale=1.0, *, causal=False, dropout_p=0.0",
+    **dict.fromkeys(
+        ["nn.LayerNorm", "nn.RMSNorm"],
+        f"normalized_shape, *args, {NORM_OPTIONS}, memory_efficient=False, "
+        "sequence_parallel=False, **kwargs",
+    ),
+    "install": "INSTALL",
+    "distributed.init": "backend=None, *, timeout=600",
+    "distributed.reduce": "tensor, dst, op=<RedOpType.SUM: 0>, group=None",
+}
+ERRORS = {"MegatronKernelsError", "BuildError", "LaunchError", "SettingError"}
+FLAGS = {
+    "info": "--json",
+    "test": "--backend --ops --json --quick --timeout",
+    "bench": "--backend --ops --json --dtype --width --peers --mib --plot --tune",
+    "build": "--backend --ops --json --arch --dtype --width",
+    "run": "--attention --workers --disable --enable",
+    "cache": "--clear --tuning --json",
+}
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_signature(name):
+    parameters = inspect.signature(operator.attrgetter(name)(mk)).parameters.values()
+    bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
+    assert str(bare) == f"({SIGNATURES[name]})"
+
+
+def test_every_public_name_is_pinned():
+    assert set(mk.__all__) == {name.partition(".")[0] for name in SIGNATURES} - {"ops"} | ERRORS
+    assert all(issubclass(getattr(mk, name), mk.MegatronKernelsError) for name in ERRORS)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_flags(command):
+    flags = {flag for action in command_parser(command)._actions for flag in action.option_strings}
+    assert flags == {"-h", "--help", *FLAGS[command].split()}
