@@ -160,7 +160,8 @@ def measure(result: Path) -> None:
     """In the training process: times each step after the warm-up, and profiles the last."""
     from megatron import get_args, training
 
-    train_step, times = training.train_step, []
+    train_step = training.train_step
+    times: list[float] = []
 
     def timed(*args: Any, **kwargs: Any) -> Any:
         device = backends.default_device()

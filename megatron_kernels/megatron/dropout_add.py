@@ -54,7 +54,7 @@ def _dropout_add(
     return total
 
 
-def _defer_mlp_bias(mlp_class: type, layer: Any) -> None:
+def _defer_mlp_bias(mlp_class: Any, layer: Any) -> None:
     """deepspeedai's MLP adds its last bias itself, though the layer is ready to take it."""
     if layer.bias_dropout_fusion and type(layer.mlp) is mlp_class:
         layer.mlp.dense_4h_to_h.skip_bias_add = True

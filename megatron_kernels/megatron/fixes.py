@@ -1,4 +1,4 @@
-"""What keeps the forks from starting on a current torch, NumPy and DeepSpeed."""
+"""Small repairs, most of them of what keeps the forks from starting on a current stack."""
 
 import math
 import shlex
@@ -41,6 +41,26 @@ def _plan_no_deepspeed(training: ModuleType) -> list[Edit]:
         return original(*args, **kwargs)
 
     return [patching.wrap(training, "get_model", get_model)]
+
+
+class _TorchWithoutScalarCopies(ModuleType):
+    """torch, except that a scalar is filled in on the device: a copy would wait for its stream."""
+
+    def __getattr__(self, name: str) -> Any:
+        value = vars(self)[name] = getattr(torch, name)
+        return value
+
+    @staticmethod
+    def tensor(data: Any, **options: Any) -> torch.Tensor:
+        if isinstance(data, float):
+            return torch.full((), data, **options)
+        return torch.tensor(data, **options)
+
+
+def _plan_scalar_copies(transformer: ModuleType) -> list[Edit]:
+    if not patching.contains(transformer.ParallelTransformerLayer, "torch.tensor(0.0, device="):
+        return []
+    return [patching.replace(transformer, "torch", _TorchWithoutScalarCopies("torch"))]
 
 
 def _unavailable(why: str, *functions: str) -> Mapping[str, object]:
@@ -156,5 +176,6 @@ PATCHES = (
     Patch("ipex", "megatron.model.rmsnorm", _withdraw_ipex),
     Patch("single-config", "megatron.training", _plan_single_config),
     Patch("no-deepspeed", "megatron.training", _plan_no_deepspeed),
+    Patch("scalar-copies", "megatron.model.transformer", _plan_scalar_copies),
     Patch("dataset-helper", "megatron.data.dataset_utils", _plan_dataset_helper),
 )

@@ -18,6 +18,10 @@ _WRONG_ROPE = (
     "outside the pipeline model, this fork's rotary embedding takes cosines for angles. "
     "It is left so that checkpoints keep their meaning; for a new model add `--enable rope-angles`"
 )
+_WRONG_RECOMPUTATION = (
+    "the pipeline model will recompute attention with other dropout masks, and so give wrong "
+    "gradients, with or without these kernels; add --deepspeed-activation-checkpointing"
+)
 
 
 def summary(args: Namespace | None) -> str:
@@ -36,6 +40,8 @@ def summary(args: Namespace | None) -> str:
     ]
     if args is not None and _has_wrong_rope(args):
         lines.append(("WARNING", _WRONG_ROPE))
+    if args is not None and _recomputes_wrongly(args):
+        lines.append(("WARNING", _WRONG_RECOMPUTATION))
     body = (
         textwrap.fill(
             text,
@@ -49,10 +55,28 @@ def summary(args: Namespace | None) -> str:
     return "\n".join(["megatron-kernels:", *body])
 
 
+def _is_pipeline_model(args: Namespace) -> bool:
+    return bool(usage.option(args, "deepspeed") and not usage.option(args, "no_pipeline_parallel"))
+
+
+def _recomputes_wrongly(args: Namespace) -> bool:
+    """DeepSpeed restores its own generators only, and Megatron uses them only if told to."""
+    recomputes = usage.option(args, "checkpoint_activations") or (
+        usage.option(args, "recompute_granularity") == "full"
+        and usage.option(args, "recompute_method") == "uniform"
+    )
+    return bool(
+        recomputes
+        and _is_pipeline_model(args)
+        and usage.option(args, "attention_dropout")
+        and not usage.option(args, "deepspeed_activation_checkpointing")
+    )
+
+
 def _has_wrong_rope(args: Namespace) -> bool:
     return (
         usage.uses_rotary(args)
-        and not (usage.option(args, "deepspeed") and usage.option(args, "ds_pipeline_enabled"))
+        and not _is_pipeline_model(args)
         and usage.option(args, "ds_sequence_parallel_size", 1) == 1
         and "rope-angles" not in record.applied
         and rotary.confuses_tables_with_angles()

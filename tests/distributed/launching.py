@@ -88,5 +88,5 @@ def finish(process, timeout=300):
 def run(command, cwd=None, timeout=300, **extra):
     """Runs a command that must succeed."""
     done = finish(start(command, environment(**extra), cwd), timeout)
-    assert done.returncode == 0, f"{done.stdout[-3000:]}\n{done.stderr[-6000:]}"
+    assert done.returncode == 0, f"{done.stdout[-3000:]}\n{done.stderr[-20000:]}"
     return done

@@ -25,6 +25,7 @@ def train(fork):
     ("arguments", "job"),
     [
         pytest.param(CALM, {"steps": 100}, id="100-steps"),
+        pytest.param("", {"pretend": "cuda"}, id="gpu-classes"),
         pytest.param(TP2, {"ranks": 2, "launcher": "deepspeed"}, id="tp2-deepspeed"),
         pytest.param(
             "--pipeline-model-parallel-size=2", {"ranks": 2, "launcher": "mpich"}, id="pp2-mpich"
@@ -61,7 +62,7 @@ def test_loss_follows_the_unfused_run(train, arguments, job):
             id="zero3-biased-swiglu",
         ),
         pytest.param(
-            f"{TP2} --sequence-parallel --no-pipeline-parallel",
+            f"{TP2} --sequence-parallel --no-pipeline-parallel --seq-length=64",
             {"ranks": 2, "pretend": "cuda", "deepspeed": False},
             GPT_KERNELS,
             id="sequence-parallel-without-deepspeed",
@@ -80,10 +81,17 @@ def test_variants_equal_the_unfused_run_in_fp32(train, arguments, job, kernels):
 def test_recomputation_under_tensor_parallelism_repeats_the_dropout(train):
     plain = train(f"{TP2} {DROPOUT}", ranks=2)
     assert "softmax_dropout_backward" in plain.kernels
-    for recompute in ("--checkpoint-activations", "--recompute-granularity=selective"):
+    whole_layers = "--checkpoint-activations --deepspeed-activation-checkpointing"
+    for recompute in (whole_layers, "--recompute-granularity=selective"):
         again = train(f"{TP2} {DROPOUT} {recompute}", ranks=2)
         assert again.launches("softmax_forward") > plain.launches("softmax_forward")
         assert torch.equal(again.losses, plain.losses)
+        assert again.summary("WARNING") == [""]
+
+
+def test_recomputation_that_the_fork_gets_wrong_is_pointed_out(train):
+    result = train(f"{DROPOUT} --checkpoint-activations", steps=1)
+    assert "add --deepspeed-activation-checkpointing" in result.summary("WARNING")[-1]
 
 
 def test_with_dropout_the_loss_stays_within_the_spread_between_seeds(train):
@@ -104,13 +112,14 @@ def test_checkpoints_resume_and_pass_both_ways(train, tmp_path):
     def run(arguments, **job):
         return train(arguments, pretend="cuda", zero=1, **job)
 
-    whole = {}
+    # On a CPU the data loader draws from the generator of the hidden dropout, when it restarts.
+    dropout, whole = "--attention-dropout=0.1", {}
     for fused in (True, False):
         folder = tmp_path / str(fused)
-        whole[fused] = run(f"{DROPOUT * fused} --save={folder} --save-interval=4", fused=fused)
+        whole[fused] = run(f"{dropout * fused} --save={folder} --save-interval=4", fused=fused)
         shutil.rmtree(folder / "global_step8")
         (folder / "latest").write_text("global_step4")
-    assert torch.equal(run(f"{DROPOUT} --load={tmp_path}/True").losses, whole[True].losses[4:])
+    assert torch.equal(run(f"{dropout} --load={tmp_path}/True").losses, whole[True].losses[4:])
 
     theirs_resumed = run(f"--load={tmp_path}/False")
     torch.testing.assert_close(theirs_resumed.losses, whole[False].losses[4:], rtol=2**-7, atol=0)

@@ -27,8 +27,9 @@ GPT_KERNELS = {
     for op in ("softmax", "norm", "activation", "dropout_add", "dropout_add_norm", "cross_entropy")
     for direction in ("forward", "backward")
 }
-# With this and `--disable kernels`, the fork computes everything with its own torch code.
-UNFUSED = "--no-masked-softmax-fusion"
+# With these and `--disable kernels`, the fork computes everything with its own torch code.
+# Its TorchScript dropout is left out too: that draws random numbers even at a rate of 0.
+UNFUSED = ["--no-masked-softmax-fusion", "--no-bias-dropout-fusion"]
 
 
 @dataclass
@@ -110,7 +111,7 @@ class Fork:
             command += [f"--zero-stage={zero}"]
         command += [] if dtype == "fp32" else [f"--{dtype}"]
         command += [] if ON_GPU else ["--distributed-backend=gloo"]
-        command += [*([] if fused else [UNFUSED]), *arguments.split()]
+        command += [*([] if fused else UNFUSED), *arguments.split()]
         done = launching.run(
             command,
             cwd=self.workspace.folder,
