@@ -33,7 +33,7 @@ SIGNATURES = {
         f"normalized_shape, *args, {NORM_OPTIONS}, memory_efficient=False, "
         "sequence_parallel=False, **kwargs",
     ),
-    "install": "INSTALL",
+    "install": "*, disable=(), enable=()",
     "distributed.init": "backend=None, *, timeout=600",
     "distributed.reduce": "tensor, dst, op=<RedOpType.SUM: 0>, group=None",
 }
