@@ -76,7 +76,8 @@ def _calls(args: Namespace, device: torch.device) -> Iterator[tuple[Tensor, ...]
     if "bias-gelu" in fused:
         yield (mk.bias_gelu(rows(inner), bias(inner)),)
     if "swiglu" in fused:
-        yield (mk.swiglu(rows(2 * inner), bias(2 * inner)),)
+        gate = "second" if option(args, "glu_activation") else "first"
+        yield (mk.swiglu(rows(2 * inner), bias(2 * inner), gate=gate),)
 
     if "cross-entropy" in fused:
         target = torch.zeros(_ROWS, 2, dtype=torch.long, device=device)

@@ -84,7 +84,7 @@ def _switched_off(args: Namespace) -> dict[str, str | None]:
         "attention-dropout": softmax,
         "norm": unless("layer_norm_fusion"),
         "bias-gelu": fpdt or no_bias or other_gelu or unless("bias_gelu_fusion"),
-        "swiglu": "this fork gates with the other half" if option(args, "glu_activation") else fpdt,
+        "swiglu": fpdt,
         "dropout-add": dropout_add,
         "dropout-add-norm": dropout_add
         or unless("layer_norm_fusion")

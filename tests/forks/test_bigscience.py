@@ -18,6 +18,9 @@ POSITIONS = "--position-embedding-type"
         pytest.param(TURKU, "--tensor-model-parallel-size=2", {"ranks": 2}, id="turku-tp2"),
         pytest.param(BIGSCIENCE, f"{POSITIONS}=alibi", {"dtype": "fp32"}, id="alibi"),
         pytest.param(
+            TURKU, "--glu-activation=swiglu --no-bias-gelu-fusion", {"dtype": "fp32"}, id="swiglu"
+        ),
+        pytest.param(
             BIGSCIENCE,
             "--reset-attention-mask --seq-length=47",
             {"dtype": "fp32", "script": "pretrain_prefix_lm.py"},

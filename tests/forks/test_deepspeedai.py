@@ -62,11 +62,12 @@ def test_loss_follows_the_unfused_run(train, arguments, job):
             id="zero3-biased-swiglu",
         ),
         pytest.param(
-            f"{TP2} --sequence-parallel --no-pipeline-parallel --seq-length=64",
-            {"ranks": 2, "pretend": "cuda", "deepspeed": False},
-            GPT_KERNELS,
-            id="sequence-parallel-without-deepspeed",
+            f"{TP2} --sequence-parallel {LLAMA} --no-position-embedding",
+            {"ranks": 2, "pretend": "cuda"},
+            {"rotary", "dropout_add_norm_backward"},
+            id="sequence-parallel",
         ),
+        pytest.param("", {"pretend": "cuda", "deepspeed": False}, GPT_KERNELS, id="no-deepspeed"),
         pytest.param(
             "--no-pipeline-parallel --num-experts=2", {}, GPT_KERNELS, id="mixture-of-experts"
         ),
