@@ -56,7 +56,7 @@ class Timer:
 
 
 def host_microseconds(device: torch.device, dtype: torch.dtype) -> dict[str, float]:
-    """For the forward call of a LayerNorm with grad, so small that the device is never waited for."""
+    """Of a LayerNorm forward with grad, so small that the device is never waited for."""
     x, weight, bias = (
         torch.randn(shape, device=device, dtype=dtype, requires_grad=True)
         for shape in ((1, 128), (128,), (128,))

@@ -1,4 +1,4 @@
-"""A case is a workload at one shape and dtype. These are the lists of them that the commands use."""
+"""A case is a workload at one shape and dtype. The commands use these lists of them."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple

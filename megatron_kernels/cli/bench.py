@@ -6,6 +6,7 @@ device. --tune instead tries each valid schedule, and stores the fastest correct
 
 import argparse
 import importlib
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -133,11 +134,9 @@ def _results_table(results: Sequence[Measurement]) -> str:
     rows = []
     for r in (result for result in results if result.implementation == OURS):
         theirs = (percent.get((*r[:3], peer, r.direction)) for peer in peers)
-        rows.append(
-            [r.op, r.dtype, r.shape[-1], r.direction, f"{r.microseconds:.1f}"]
-            + [f"{r.gb_per_second:.1f}", f"{r.percent_of_limit:.0f}%"]
-            + ["-" if value is None else f"{value:.0f}%" for value in theirs]
-        )
+        percents = ["-" if p is None else f"{p:.0f}%" for p in (r.percent_of_limit, *theirs)]
+        speed = [f"{r.microseconds:.1f}", f"{r.gb_per_second:.1f}"]
+        rows.append([r.op, r.dtype, r.shape[-1], r.direction, *speed, *percents])
     return table(["op", "dtype", "width", "pass", "us", "GB/s", "limit", *peers], rows)
 
 
@@ -160,11 +159,10 @@ def _tune(
         tuned = [o._asdict() | named for o, named in zip(outcomes, names, strict=True)]
         print_json({**about, "file": path, "tuned": tuned})
         return
-    rows = [
-        [o.problem, o.default, f"{o.microseconds.get(str(o.default), float('nan')):.1f}"]
-        + [o.winner, f"{o.microseconds[str(o.winner)]:.1f}", len(o.microseconds)]
-        for o in outcomes
-    ]
+    rows = []
+    for problem, default, winner, microseconds, _ in outcomes:
+        before, after = (microseconds.get(str(s), math.nan) for s in (default, winner))
+        rows.append([problem, default, f"{before:.1f}", winner, f"{after:.1f}", len(microseconds)])
     print(table(["kernel", "default", "us", "winner", "us", "timed"], rows))
     for outcome in outcomes:
         for schedule, reason in outcome.rejected.items():
