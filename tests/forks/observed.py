@@ -81,6 +81,7 @@ def pretend(kind):
     get_accelerator().device_name = device_name
     get_accelerator().is_fp16_supported = lambda: True
     name_tensor_types("cpu")
+    torch.cuda.IntTensor, torch.cuda.FloatTensor = torch.IntTensor, torch.FloatTensor
     rand = torch.rand
     torch.rand = lambda *args, device=None, **kwargs: rand(*args, **kwargs)
 

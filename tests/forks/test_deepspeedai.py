@@ -1,10 +1,13 @@
 """deepspeedai/Megatron-DeepSpeed, unmodified, against its own unfused code."""
 
+import json
 import shutil
+import sys
 
 import pytest
 import torch
-from forks.training import GPT_KERNELS, assert_follows
+from distributed import launching
+from forks.training import COMPILED, GPT_KERNELS, assert_follows
 
 pytestmark = pytest.mark.fork
 
@@ -172,3 +175,21 @@ def test_everything_is_compiled_before_the_first_step(train, tmp_path, monkeypat
     monkeypatch.setenv("MEGATRON_KERNELS_CACHE", str(tmp_path))
     result = train(f"{DROPOUT} {ROPE}", steps=1)
     assert result.errors.count("megatron_kernels: compiling") == 1
+
+
+def test_install_on_the_first_line_works_under_mpich(fork):
+    deepspeedai = fork("deepspeedai")
+    folder = deepspeedai.workspace.folder
+    first_line = "import megatron_kernels as mk; mk.install()\n"
+    (folder / "installs.py").write_text(first_line + (folder / "observed.py").read_text())
+    result = deepspeedai.train(module="installs", ranks=2, launcher="mpich", steps=2)
+    assert len(result.ranks) == len(result.losses) == 2
+    assert result.kernels >= GPT_KERNELS
+
+
+def test_time_step_measures_both_runs(fork):
+    command = [sys.executable, launching.ROOT / "tools/time_step.py", fork("deepspeedai").checkout]
+    command += ["--layers=1", "--hidden=64", "--heads=4", "--sequence=48", "--vocabulary=128", "--json"]
+    results = json.loads(launching.run(command, MEGATRON_KERNELS_BACKEND=COMPILED).stdout)
+    assert results["unfused"]["our_launches"] == 0 < results["fused"]["our_launches"]
+    assert all({"matrix products", "softmax"} <= set(run["kinds"]) for run in results.values())

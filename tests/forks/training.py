@@ -69,6 +69,7 @@ class Result:
 
 class Fork:
     def __init__(self, checkout, folder):
+        self.checkout = checkout
         self.workspace = Workspace.create(checkout, folder)
         shutil.copy(Path(__file__).with_name("observed.py"), folder)
 
@@ -88,6 +89,7 @@ class Fork:
         observed=True,
         deepspeed=True,
         pretend="",
+        module=None,  # started in place of `megatron_kernels run`
     ):
         folder = Path(tempfile.mkdtemp(dir=self.workspace.folder))
         config = {
@@ -100,9 +102,13 @@ class Fork:
         }
         (folder / "config.json").write_text(json.dumps(config))
         command = launching.launcher(launcher or ("torchrun" if ranks > 1 else None), ranks)
-        command += ["megatron_kernels", "run", *options.split()]
-        command += [] if fused else ["--disable=kernels"]
-        command += ["observed.py" if observed else script, *MODEL.split(), f"--train-iters={steps}"]
+        if module:
+            command += [module]
+        else:
+            command += ["megatron_kernels", "run", *options.split()]
+            command += [] if fused else ["--disable=kernels"]
+            command += ["observed.py" if observed else script]
+        command += [*MODEL.split(), f"--train-iters={steps}"]
         command += self.workspace.data_arguments
         if "--position-embedding-type=rotary" not in arguments:
             command += ["--max-position-embeddings=64"]
