@@ -206,8 +206,9 @@ def _profile(
         outcome, elapsed = step()
     events = profile.events()
     if device.type == "cpu":
-        work = [(e.name, e.self_cpu_time_total) for e in events if "::" in e.name]
-        work = [(name, us) for name, us in work if not name.startswith(("autograd", "torch"))]
+        # torch's ops, and our autograd functions, which launch without going through an op.
+        computes = re.compile(r"(aten|c10d|megatron_kernels)::|\w+_?forward|rotary", re.I)
+        work = [(e.name, e.self_cpu_time_total) for e in events if computes.match(e.name)]
         waited = sum(us for _, us in work)
     else:
         # A range such as the optimizer's step is mirrored on the device, over its kernels.

@@ -189,7 +189,8 @@ def test_install_on_the_first_line_works_under_mpich(fork):
 
 def test_time_step_measures_both_runs(fork):
     command = [sys.executable, launching.ROOT / "tools/time_step.py", fork("deepspeedai").checkout]
-    command += ["--layers=1", "--hidden=64", "--heads=4", "--sequence=48", "--vocabulary=128", "--json"]
+    command += ["--layers=1", "--hidden=64", "--heads=4", "--sequence=48"]
+    command += ["--vocabulary=128", "--json"]
     results = json.loads(launching.run(command, MEGATRON_KERNELS_BACKEND=COMPILED).stdout)
     assert results["unfused"]["our_launches"] == 0 < results["fused"]["our_launches"]
     assert all({"matrix products", "softmax"} <= set(run["kinds"]) for run in results.values())

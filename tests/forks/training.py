@@ -7,6 +7,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 import torch
 from distributed import launching
 
@@ -91,6 +92,8 @@ class Fork:
         pretend="",
         module=None,  # started in place of `megatron_kernels run`
     ):
+        if ON_GPU and ranks > torch.cuda.device_count():
+            pytest.skip(f"needs {ranks} GPUs")
         folder = Path(tempfile.mkdtemp(dir=self.workspace.folder))
         config = {
             "train_batch_size": 4,
