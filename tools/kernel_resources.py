@@ -26,7 +26,7 @@ from megatron_kernels.cli.output import table
 from megatron_kernels.errors import BuildError, MegatronKernelsError
 
 BATCH = 48  # kernels in one source file, which share the time spent on the vendor's headers
-STATISTICS = 5  # the most single values that a kernel has reason to load or store
+STATISTICS = 6  # narrow accesses with a reason: a mean and rstd, in up to three copies of a loop
 TIMEOUT = 1800  # seconds for a batch
 
 

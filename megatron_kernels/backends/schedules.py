@@ -60,7 +60,7 @@ Table = dict[str, list[Schedule]]
 
 
 def _table(aligned: str, fp32: str, ragged: str) -> Table:
-    """From entries such as 128x4:168ps: threads by vectors, then registers, prefetch, shared sums.
+    """From entries such as 128x4ps: threads by vectors, then registers, prefetch, shared sums.
 
     Rows that are wider than the last entry are streamed.
     """
@@ -98,8 +98,8 @@ _RAGGED = "16x3 64x3 128x3 256x3 512x3 768x3"
 _RAGGED_SUMS = "16x3 64x3 128x3 256x3 512x3s 768x3s"
 _TWO_EACH = "16x1 32x2 64x2 128x2 256x2 512x2 1024x2"
 
-# docs/performance.md says where these come from. A register budget is the tightest that the
-# compiler meets without a spill and that lets one more block onto a multiprocessor.
+# docs/performance.md says where these come from. A register budget keeps enough blocks on a
+# multiprocessor; tools/kernel_resources.py checks that the compiler meets it without a spill.
 _CAUSAL = _table("16x1 32x2 32x4:64 64x4:64 128x4:64 256x4:64 512x4:64 1024x4", _TWO_EACH, _RAGGED)
 _NVIDIA = {
     "softmax": _CAUSAL,
@@ -117,7 +117,7 @@ _NVIDIA = {
         "16x1 32x2:64 32x4:102 64x4:102 128x4:102 256x4:128 512x4", _TWO_EACH, _RAGGED
     ),
     "norm": _table(
-        "16x1 64x1 128x1:32 128x2:32 128x3:40 256x2:32 256x3:40 512x2:32 512x3:40 512x4:40 1024x4",
+        "16x1 64x1 128x1:32 128x2:32 128x3:40 256x2:32 256x3:40 512x2:32 512x3:40 512x4:64 1024x4",
         _TWO_EACH,
         _RAGGED,
     ),
@@ -127,7 +127,7 @@ _NVIDIA = {
         _RAGGED,
     ),
     "norm_backward": _table(
-        "16x1p 64x1p 64x2:128p 128x2:128p 128x3:168p 128x4:168p 256x3:128p 256x4p 384x4ps 512x4ps",
+        "16x1p 64x1p 64x2:128p 128x2:128p 128x3:168p 128x4p 256x3:128p 256x4p 384x4ps 512x4ps",
         "16x1p 64x1p 128x1p 128x2p 256x2p 512x2s 512x3s 512x4s",
         _RAGGED_SUMS,
     ),
