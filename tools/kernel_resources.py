@@ -66,7 +66,8 @@ def amd(compile_with: Compile) -> Report:
             Usage(
                 field(r"NumVgprs: (\d+)", text),
                 field(r"ScratchSize: (\d+)", text),
-                bool(re.search(r"(global|flat)_load_(dwordx4|b128)", text)),
+                bool(re.search(r"global_load_(dwordx4|b128)", text))
+                and "flat_load_dwordx4" not in text,
                 len(
                     re.findall(
                         r"(global|flat)_(load|store)_(dword|[us]?short|[bu]32|[bu]16)\b", text
@@ -133,7 +134,9 @@ def fault(spec: KernelSpec, usage: Usage) -> str:
         return ""
     if usage.spilled_bytes:
         return "spills"
-    return "" if usage.wide_loads and usage.narrow_accesses <= STATISTICS else "narrow accesses"
+    small_mask = "-fp32-masked" in spec.label  # four keys to a vector, so four bytes of mask
+    whole = usage.wide_loads and (small_mask or usage.narrow_accesses <= STATISTICS)
+    return "" if whole else "narrow accesses"
 
 
 def report(arch: str, args: argparse.Namespace) -> bool:

@@ -57,22 +57,20 @@ struct ActivationInput {
   int64_t starts[2];  // the first columns of a and b: forks differ on which half is the gate
 };
 
-// Reads a and, with two parts, b, and adds their bias.
-template <class T, class P, class S, int Parts>
-struct BiasedRow {
-  using Input = ActivationInput<T, P>;
-  typename Row<S>::template Held<Pack<T, S::width>> parts[Parts];
+// A thread's share of a and, with a gate, of b. An absent bias reads as zero.
+template <class T, class S, bool Gated>
+struct Halves {
+  typename Row<S>::template Held<Pack<T, S::width>> parts[Gated ? 2 : 1];
 
-  MK_DEVICE BiasedRow(const Input& in, const Row<S>& row) {
+  MK_DEVICE Halves(const Row<S>& row, const T* data, const int64_t* starts, bool present = true) {
     MK_UNROLL
-    for (int part = 0; part < Parts; ++part)
-      parts[part] = row.read(in.x[row.index] + in.starts[part]);
+    for (int part = 0; part <= Gated; ++part) {
+      parts[part] = row.read_if(present, present ? data + starts[part] : data);
+    }
   }
 
-  MK_DEVICE auto at(int part, const Input& in, const Row<S>& row,
-                    typename Row<S>::Slot slot) const {
-    const P* bias = in.bias ? in.bias + in.starts[part] : nullptr;
-    return parts[part](slot).floats() + row.load_or_zero(bias, slot).floats();
+  MK_DEVICE auto operator()(int part, typename Row<S>::Slot slot) const {
+    return parts[part](slot).floats();
   }
 };
 
@@ -86,10 +84,11 @@ struct ActivationForward : RowKernel<S> {
 
   MK_DEVICE static void run(const Params& p, typename Group<S>::Shared& shared, int64_t block) {
     const Row<S> row = Group<S>(p.grid, shared, block).own_row();
-    const BiasedRow<T, P, S, Gated ? 2 : 1> x(p.in, row);
+    const Halves<T, S, Gated> x(row, p.in.x[row.index], p.in.starts);
+    const Halves<P, S, Gated> bias(row, p.in.bias, p.in.starts, p.in.bias);
     row.each([&](auto slot) MK_INLINE {
-      auto y = x.at(0, p.in, row, slot).map([](float a) MK_INLINE { return F::at(a).value; });
-      if constexpr (Gated) y = y * x.at(1, p.in, row, slot);
+      auto y = (x(0, slot) + bias(0, slot)).map([](float a) MK_INLINE { return F::at(a).value; });
+      if constexpr (Gated) y = y * (x(1, slot) + bias(1, slot));
       row.store(p.y + row.offset(), slot, y);
     });
   }
@@ -110,23 +109,25 @@ struct ActivationBackward : SummingKernel<S, P, Gated ? 2 : 1> {
 
   struct Fetched {
     typename Row<S>::template Held<Pack<T, S::width>> dy;
-    BiasedRow<T, P, S, parts> x;
+    Halves<T, S, Gated> x;
   };
 
   MK_DEVICE static void run(const Params& p, typename Base::Shared& shared, int64_t block) {
     using Values = typename Row<S>::Values;
     const Group<S> group(p.grid, shared.group, block);
     typename Base::Sums sums(p.grid, group, shared.sums, p.sums.partials);
+    const Halves<P, S, Gated> bias(group.columns(), p.in.bias, p.in.starts, p.in.bias);
 
-    const auto fetch = [&](const Row<S>& row)
-                           MK_INLINE { return Fetched{row.read(p.dy[row.index]), {p.in, row}}; };
+    const auto fetch = [&](const Row<S>& row) MK_INLINE {
+      return Fetched{row.read(p.dy[row.index]), {row, p.in.x[row.index], p.in.starts}};
+    };
     group.each_row(fetch, [&](const Row<S>& row, const Fetched& in) MK_INLINE {
       row.each([&](auto slot) MK_INLINE {
         const auto emit = [&](int part, const Values& dx) MK_INLINE {
           row.store(p.dx + parts * row.offset() + p.in.starts[part], slot, dx);
           sums.add(part, slot, dx);
         };
-        const Values a = in.x.at(0, p.in, row, slot), dy = in.dy(slot).floats();
+        const Values a = in.x(0, slot) + bias(0, slot), dy = in.dy(slot).floats();
         Values value, slope;
         MK_UNROLL
         for (int j = 0; j < S::width; ++j) {
@@ -135,7 +136,7 @@ struct ActivationBackward : SummingKernel<S, P, Gated ? 2 : 1> {
           slope[j] = f.slope;
         }
         if constexpr (Gated) {
-          emit(0, dy * slope * in.x.at(1, p.in, row, slot));
+          emit(0, dy * slope * (in.x(1, slot) + bias(1, slot)));
           emit(1, dy * value);
         } else {
           emit(0, dy * slope);

@@ -33,7 +33,7 @@ class ColumnSums {
   };
 
   MK_DEVICE ColumnSums(const Grid& grid, const Group<S>& group, Shared& shared, float* partials)
-      : columns_(group.row(group.stripe(), true)),
+      : columns_(group.columns()),
         shared_(shared),
         partials_(partials + group.stripe() * grid.cols),
         partials_stride_(grid.stripes * grid.cols) {

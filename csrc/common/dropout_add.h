@@ -45,8 +45,7 @@ struct DropoutAddSink {
 
   template <class S>
   MK_DEVICE auto open(const Row<S>& row) const {
-    const Row<S> given = dtotal.data ? row : row.up_to(-S::width);  // ends before every slot
-    const auto others = given.read(dtotal[row.index]);
+    const auto others = row.read_if(dtotal.data, dtotal[row.index]);
     const Dropout drop(dropout);
     return [this, row, others, drop](auto slot, const auto& from_norm, auto& sums) MK_INLINE {
       const auto gradient = others(slot).floats() + from_norm;

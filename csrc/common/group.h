@@ -47,6 +47,9 @@ class Group {
     return {index, exists ? Index(grid_.cols) : 0, first_ - shift};
   }
 
+  // For persistent kernels: the columns that this thread keeps from row to row.
+  MK_DEVICE Row<S> columns() const { return row(stripe_, true); }
+
   // For persistent kernels: calls work(row, fetch(row)) on the rows that are `stripe` modulo
   // `stripes`. With ragged rows `stripes` is a multiple of the width, so a thread keeps its
   // columns.

@@ -124,7 +124,7 @@ struct NormBackward : SummingKernel<S, P, Sink::sums + (Rms ? 1 : 2)> {
     using Values = typename Row<S>::Values;
     Group<S> group(p.grid, shared.group, block);
     typename Base::Sums sums(p.grid, group, shared.sums, p.sums.partials);
-    const Row<S> columns = group.row(group.stripe(), true);
+    const Row<S> columns = group.columns();
     const auto weights = parameter(columns, p.affine.weight);
     const auto biases = parameter(columns, FromOutput && !Rms ? p.affine.bias : nullptr);
 
@@ -132,8 +132,8 @@ struct NormBackward : SummingKernel<S, P, Sink::sums + (Rms ? 1 : 2)> {
       const auto dy = row.read(p.dy[row.index]);
       const auto saved = row.read(p.saved[row.index]);
       return Fetched<std::decay_t<decltype(dy)>, std::decay_t<decltype(saved)>>{
-          dy, saved, !Rms && !FromOutput && row.exists() ? p.mean[row.index] : 0,
-          row.exists() ? p.rstd[row.index] : 0};
+          dy, saved, !Rms && !FromOutput && row.exists() ? *in_global(p.mean + row.index) : 0,
+          row.exists() ? *in_global(p.rstd + row.index) : 0};
     };
 
     group.each_row(fetch, [&](const Row<S>& row, const auto& in) MK_INLINE {

@@ -89,12 +89,18 @@ class Row {
     return hold([*this, data](Slot slot) MK_INLINE { return load(data, slot); });
   }
 
+  // For a tensor that may be absent, and then reads as zero.
+  template <class T>
+  MK_DEVICE auto read_if(bool present, const T* data) const {
+    return up_to(present ? cols : -S::width).read(data);  // such a row ends before every slot
+  }
+
   // Columns outside the row read as zero. `step` is the distance between columns.
   template <class T>
   MK_DEVICE Packed<T> load(const T* data, Slot slot, int64_t step = 1) const {
     Packed<T> pack{};
     if (whole(data, slot) && (!S::ragged || step == 1)) {
-      pack = *reinterpret_cast<const Packed<T>*>(data + slot.col);
+      pack = *in_global(reinterpret_cast<const Packed<T>*>(data + slot.col));
     } else if (S::ragged && slot.col < cols) {
       const auto* elements = reinterpret_cast<const typename Packed<T>::Bits*>(data);
       MK_UNROLL

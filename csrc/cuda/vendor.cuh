@@ -37,6 +37,11 @@ MK_DEVICE float fast_reciprocal(float x) {
 #endif
 }
 
+template <class T>
+MK_DEVICE T* in_global(T* address) {
+  return address;
+}
+
 // Left to itself, nvcc splits some of these stores into four.
 template <class Pack>
 MK_DEVICE void store_whole(Pack* address, const Pack& pack) {

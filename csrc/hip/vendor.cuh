@@ -33,9 +33,21 @@ MK_DEVICE float fast_reciprocal(float x) {
 #endif
 }
 
+// Where the compiler cannot tell that an address is global, it emits a flat access. Every wait for
+// a shuffle or for LDS then also waits for that access, which defeats prefetching.
+template <class T>
+MK_DEVICE T* in_global(T* address) {
+#ifdef __HIP_DEVICE_COMPILE__
+  using Global = __attribute__((address_space(1))) T*;
+  return (T*)(Global) reinterpret_cast<uintptr_t>(address);
+#else
+  return address;
+#endif
+}
+
 template <class Pack>
 MK_DEVICE void store_whole(Pack* address, const Pack& pack) {
-  *address = pack;
+  *in_global(address) = pack;
 }
 
 // The same value, but the compiler cannot tell.

@@ -32,6 +32,11 @@ MK_DEVICE float natural_log(float x) { return sycl::log(x); }
 MK_DEVICE float fast_exp2(float x) { return sycl::exp2(x); }
 MK_DEVICE float fast_reciprocal(float x) { return 1 / x; }
 
+template <class T>
+MK_DEVICE T* in_global(T* address) {
+  return address;
+}
+
 template <class Pack>
 MK_DEVICE void store_whole(Pack* address, const Pack& pack) {
   *address = pack;

@@ -77,7 +77,8 @@ def _table(aligned: str, fp32: str, ragged: str) -> Table:
 
 
 def _always(schedule: Schedule) -> Table:
-    return {kind: [schedule] for kind in ("aligned", "fp32", "ragged")}
+    unlimited = schedule._replace(registers=0)
+    return {"aligned": [schedule], "fp32": [unlimited], "ragged": [unlimited]}
 
 
 def _elementwise(threads: int) -> dict[str, Table]:
@@ -86,7 +87,7 @@ def _elementwise(threads: int) -> dict[str, Table]:
         "one_input": _always(Schedule(threads, 4, tier="tiled")),
         "two_inputs": _always(Schedule(threads, 2, tier="tiled")),
         "one_input_with_sums": _always(Schedule(threads, 4, tier="tiled")),
-        "inputs_with_sums": _always(Schedule(threads, 2, prefetch=True, tier="tiled")),
+        "inputs_with_sums": _always(Schedule(threads, 2, 168, prefetch=True, tier="tiled")),
         "cross_entropy": _always(Schedule(256, 4, tier="streamed")),
         "rotary": _always(Schedule(4, 1, tier="streamed")),
     }
@@ -117,7 +118,7 @@ _NVIDIA = {
         "16x1 32x2:64 32x4:102 64x4:102 128x4:102 256x4:128 512x4", _TWO_EACH, _RAGGED
     ),
     "norm": _table(
-        "16x1 64x1 128x1:32 128x2:32 128x3:40 256x2:32 256x3:40 512x2:32 512x3:40 512x4:64 1024x4",
+        "16x1 64x1 128x1:32 128x2:40 128x3:40 256x2:40 256x3:40 512x2:40 512x3:40 512x4:64 1024x4",
         _TWO_EACH,
         _RAGGED,
     ),
@@ -137,7 +138,7 @@ _NVIDIA = {
         _RAGGED_SUMS,
     ),
     "add_norm_backward": _table(
-        "16x1p 64x1p 128x1:96p 128x2:128p 192x2p 256x2:128p 384x2ps 512x2ps 512x3ps 512x4s",
+        "16x1p 64x1p 128x1:96p 128x2:128p 192x2p 256x2:128ps 384x2ps 512x2ps 512x3ps 512x4s",
         "16x1p 64x1p 128x1p 128x2p 256x2p 512x2s 512x3s 512x4s",
         _RAGGED_SUMS,
     ),
