@@ -1,6 +1,7 @@
 """What importing the package costs, and what a release promises. See also tools/check_wheel.sh."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -43,10 +44,10 @@ print(json.dumps({
 """
 
 
-def python(code):
+def python(code, folder=CHECKOUT):
     return subprocess.run(
         [sys.executable, "-B", "-c", code],
-        cwd=CHECKOUT,
+        cwd=folder,
         capture_output=True,
         text=True,
         timeout=300,
@@ -88,3 +89,17 @@ def test_installing_never_replaces_a_users_torch():
     tomllib = pytest.importorskip("tomllib")
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
     assert [name for name in project["dependencies"] if name.startswith("torch")] == ["torch"]
+
+
+def test_an_upgrade_does_not_reach_a_running_job(tmp_path):
+    for folder in ("megatron_kernels", "csrc"):
+        shutil.copytree(CHECKOUT / folder, tmp_path / folder)
+    job = """
+import pathlib, torch, megatron_kernels as mk
+assert mk.backends.CSRC.samefile("csrc")
+pathlib.Path("csrc/common/norm.h").write_text("#error from a later release")
+with mk.use_backend("cuda-emulated"):
+    print(mk.layer_norm(torch.tensor([0.0, 2.0]), 2, eps=0).tolist())
+"""
+    result = python(job, tmp_path)
+    assert result.stdout.strip() == "[-1.0, 1.0]", result.stderr

@@ -16,6 +16,8 @@ from megatron_kernels.errors import SettingError
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel has the sources inside the package; a checkout has them beside it.
 CSRC = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
+# Read now, with the Python that packs their arguments: an upgrade may come while a job is running.
+_SOURCES = jit.read_tree(CSRC)
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class Backend:
     launch_remedies: ClassVar[Mapping[str, str]] = {}  # by a pattern in the runtime's message
 
     def __init__(self, csrc: Path = CSRC) -> None:
-        self._headers = jit.Headers(csrc, self.include_path)
+        self._headers = jit.Headers(csrc, self.include_path, _SOURCES if csrc == CSRC else None)
         self._targets: dict[torch.device, Target] = {}
         self._libraries: dict[tuple[KernelSpec, Target], ctypes.CDLL] = {}
 

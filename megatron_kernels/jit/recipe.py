@@ -12,6 +12,7 @@ from megatron_kernels.jit.compiler import Compiler
 
 # Raise this when the layout of the cache or of its files changes.
 _FORMAT = 1
+_SUFFIXES = (".h", ".cuh")
 _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*(["<])([^">\n]+)[">]', re.MULTILINE)
 
 
@@ -23,13 +24,23 @@ class Source:
     text: str
 
 
-class Headers:
-    """A tree of headers, each read once in the life of this object."""
+def read_tree(root: Path) -> dict[str, bytes | None]:
+    files = (Path(folder, name) for folder, _, names in os.walk(root) for name in names)
+    return {p.relative_to(root).as_posix(): p.read_bytes() for p in files if p.suffix in _SUFFIXES}
 
-    def __init__(self, root: Path, search: Sequence[str] = (".",)) -> None:
+
+class Headers:
+    """A tree of headers, each read once: on first use, or earlier by `read_tree`."""
+
+    def __init__(
+        self,
+        root: Path,
+        search: Sequence[str] = (".",),
+        already_read: dict[str, bytes | None] | None = None,
+    ) -> None:
         self.root = root
         self.search = tuple(search)  # the include path, relative to the root
-        self._files: dict[str, bytes | None] = {}
+        self._files = dict(already_read or {})
 
     def include_flags(self, root: Path) -> list[str]:
         return [f"-I{root / folder}" for folder in self.search]
