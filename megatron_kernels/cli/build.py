@@ -1,6 +1,6 @@
 """Compile kernels into the cache ahead of time. It needs a compiler, but no GPU.
 
-With no options it builds every op, dtype and width, which is well over a thousand small libraries.
+With no options it builds every op, dtype and width, which is over 1500 small libraries.
 --ops, --dtype and --width narrow that to what one model needs.
 """
 
