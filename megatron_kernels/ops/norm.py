@@ -43,7 +43,7 @@ def layer_norm(
     instead of the input, and loses accuracy where the weight is small beside the bias.
     """
     axes = _count_axes(x, normalized_shape)
-    if getattr(weight, "dtype", None) is not getattr(bias, "dtype", None):
+    if isinstance(weight, Tensor) and isinstance(bias, Tensor) and weight.dtype != bias.dtype:
         weight, bias = in_one_dtype(weight, bias)
     return norm_forward(
         x, weight, bias, eps, False, zero_centered, out_dtype, axes, memory_efficient

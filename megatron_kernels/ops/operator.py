@@ -32,7 +32,8 @@ from megatron_kernels.ops.launch import Launch
 NAMESPACE = "megatron_kernels"
 _library = torch.library.Library(NAMESPACE, "DEF")
 
-# Fake tensors, make_fx, tracing and every other mode add a key to these.
+# Fake tensors, make_fx, tracing and every other mode add a key to these. In torch 2.4 no two sets
+# are equal, so there every call goes through the dispatcher.
 _dispatch_keys = torch._C._dispatch_tls_local_include_set
 _USUAL_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect) | torch._C.DispatchKeySet(
     torch._C.DispatchKey.ADInplaceOrView

@@ -20,7 +20,7 @@ def norm(x):
 def test_every_op_is_repeated_on_new_tensors(device, name, monkeypatch):
     drawn = case(name, (2, 3, 5, 37), FP32)
     assert_accurate(drawn, device, seed=0)
-    monkeypatch.delattr(operator, "_execute")
+    monkeypatch.delattr(operator, "_check")
     assert_accurate(drawn, device, seed=1)
 
 
