@@ -147,7 +147,7 @@ def report(arch: str, args: argparse.Namespace) -> bool:
         options.workloads(args.ops), dtypes, target, options.widths(args.width)
     )
     chosen = [case for case in every if args.mixed or len(set(case.dtypes)) == 1]
-    specs = list(dict.fromkeys(r.spec for r in cases.record(chosen, backend, target).requests))
+    specs = cases.record(chosen, backend, target).specs(backend, target)
     specs = [spec for spec in specs if re.search(args.match, spec.label)]
     batches = [specs[start : start + BATCH] for start in range(0, len(specs), BATCH)]
     with ThreadPoolExecutor(settings.max_jobs()) as pool:

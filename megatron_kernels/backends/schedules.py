@@ -60,7 +60,7 @@ Table = dict[str, list[Schedule]]
 
 
 def _table(aligned: str, fp32: str, ragged: str) -> Table:
-    """From entries such as 128x4ps: threads by vectors, then registers, prefetch, shared sums.
+    """From entries such as 256x2:128ps: threads by vectors, registers, prefetch, shared sums.
 
     Rows that are wider than the last entry are streamed.
     """

@@ -79,7 +79,7 @@ def every_kernel(
     for workload in workloads:
         for mix in mixes(workload, dtypes):
             for cols in widths or schedules.widths(target):
-                if cols > 1 or workload.op != "rotary":
+                if cols >= workload.least_width:
                     yield Case(workload, (2, 2, 3, cols), mix)
 
 

@@ -72,6 +72,7 @@ class Workload:
     mixes: str = ""  # which fields of Dtypes, other than x, it has a use for
     causal: bool = False
     drops: bool = False
+    least_width: int = 1
 
 
 def _softmax(name: str, masked: bool, causal: bool, drops: bool) -> Workload:
@@ -217,6 +218,7 @@ WORKLOADS = {
             _eager_rotary,
             passes=(2, 2),
             mixes="parameters",
+            least_width=2,
         ),
     )
 }

@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
         for workload in options.workloads(args.ops)
         for dtype in options.dtypes(args.dtype, [torch.bfloat16])
         for cols in widths or sizes.default_widths(workload)[: None if on_gpu else 1]
-        if cols > 1 or workload.op != "rotary"
+        if cols >= workload.least_width
     ]
     peers = _peers(args.peers, on_gpu)
     if args.plot:

@@ -30,8 +30,7 @@ def run(args: argparse.Namespace) -> int:
     built = []
     for target in backend.build_targets(args.arch):
         every = cases.every_kernel(workloads, dtypes, target, widths)
-        requests = cases.record(every, backend, target).requests
-        specs = list(dict.fromkeys(request.spec for request in requests))
+        specs = cases.record(every, backend, target).specs(backend, target)
         paths = backend.build(specs, target, Progress(f"{backend.name} {target.arch}"))
         built.append({"arch": target.arch, "libraries": paths})
         if not args.json:

@@ -1,5 +1,6 @@
 """Turns tensors into a kernel's arguments, noting whether vectors can be loaded whole."""
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -130,12 +131,22 @@ class Launch:
 Axis = tuple[int, tuple[int, ...]]  # a size, and each operand's stride along it
 
 
-def row_map(axes: Sequence[Axis], operands: int) -> tuple[int, ...] | None:
-    """The fields of a RowMap over `axes`, fastest first. None if too many remain once merged."""
+class RowMap(NamedTuple):
+    fields: tuple[int, ...]
+    stride_bits: int  # for `Launch.note_strides`
+
+
+def row_map(axes: Sequence[Axis], tensors: int, counters: int = 0) -> RowMap | None:
+    """Over `axes`, fastest first. None if too many remain once merged.
+
+    The operands are tensors and then counters, such as a row's number, which need no alignment.
+    """
+    operands, stride_bits = tensors + counters, 0
     merged: list[Axis] = []
     for size, strides in axes:
         if size == 1:
             continue
+        stride_bits = functools.reduce(operator.or_, strides[:tensors], stride_bits)
         if merged and strides == tuple(merged[-1][0] * stride for stride in merged[-1][1]):
             merged[-1] = (merged[-1][0] * size, merged[-1][1])
         else:
@@ -149,4 +160,4 @@ def row_map(axes: Sequence[Axis], operands: int) -> tuple[int, ...] | None:
         fields += (*divisor(span), *map(operator.sub, strides, reached))
         span, reached = span * size, tuple(size * stride for stride in strides)
     fields += [0] * (3 + operands) * (_MAX_AXES - len(merged))
-    return tuple(fields)
+    return RowMap(tuple(fields), stride_bits)

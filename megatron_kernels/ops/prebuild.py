@@ -29,12 +29,14 @@ class Recording:
     target: Target | None = None
     requests: dict[Request, None] = field(default_factory=dict)  # an ordered set
 
+    def specs(self, backend: Backend, target: Target) -> list[KernelSpec]:
+        """Each library once."""
+        ours = (r for r in self.requests if (r.backend, r.target) == (backend, target))
+        return list(dict.fromkeys(request.spec for request in ours))
+
     def build(self, progress: jit.Progress | None = None) -> None:
-        batches: dict[tuple[Backend, Target], dict[KernelSpec, None]] = {}
-        for request in self.requests:
-            batches.setdefault((request.backend, request.target), {})[request.spec] = None
-        for (backend, target), specs in batches.items():
-            backend.build(list(specs), target, progress)
+        for backend, target in dict.fromkeys((r.backend, r.target) for r in self.requests):
+            backend.build(self.specs(backend, target), target, progress)
 
 
 class _State(threading.local):

@@ -16,7 +16,7 @@ from megatron_kernels.ops.arguments import (
     working_dtype,
 )
 from megatron_kernels.ops.kernel import Kernel
-from megatron_kernels.ops.launch import Launch, row_map, row_map_fields
+from megatron_kernels.ops.launch import Launch, RowMap, row_map, row_map_fields
 from megatron_kernels.ops.operator import define
 
 
@@ -108,14 +108,10 @@ class Rotary(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def _layout(
-    leading: tuple[int, ...], *strides: tuple[int, ...]
-) -> tuple[tuple[int, ...], int] | None:
-    """The RowMap for the strides of x, cos and sin, and those strides or-ed together."""
+def _layout(leading: tuple[int, ...], *strides: tuple[int, ...]) -> RowMap | None:
+    """For the strides of x, cos and sin."""
     axes = [(size, tuple(each[axis] for each in strides)) for axis, size in enumerate(leading)]
-    fields = row_map(axes[::-1], 3)
-    bits = [stride for size, along in axes if size > 1 for stride in along]
-    return None if fields is None else (fields, functools.reduce(int.__or__, bits, 0))
+    return row_map(axes[::-1], tensors=3)
 
 
 rotary = define(Rotary)

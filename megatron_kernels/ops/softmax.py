@@ -20,7 +20,7 @@ from megatron_kernels.ops.arguments import (
     working_dtype,
 )
 from megatron_kernels.ops.kernel import Choice, Kernel
-from megatron_kernels.ops.launch import Launch, row_map, row_map_fields
+from megatron_kernels.ops.launch import Launch, RowMap, row_map, row_map_fields
 from megatron_kernels.ops.operator import define
 
 
@@ -272,20 +272,18 @@ def _strides(tensor: Tensor | None) -> tuple[int, ...] | None:
 @functools.lru_cache(maxsize=256)
 def _layout(
     shape: tuple[int, ...], causal: bool, *strides: tuple[int, ...] | None
-) -> tuple[tuple[int, ...], int] | None:
-    """The RowMap for the strides of x, the mask and dy, and those strides or-ed together."""
-    axes, stride_bits, rows = [], 0, 1
+) -> RowMap | None:
+    """For the strides of x, the mask and dy. It also counts the output's rows and the queries."""
+    axes, rows = [], 1
     for axis in reversed(range(len(shape) - 1)):
         x, mask, dy = (0 if each is None else each[axis] for each in strides)
         query = int(causal and axis == len(shape) - 2)
         axes.append((shape[axis], (x, mask, dy, rows, query)))
-        stride_bits |= x | mask | dy if shape[axis] > 1 else 0
         rows *= shape[axis]
     if strides[1] is not None and shape[-1] >= _REORDERED_COLS:
         # Heads that share a row of the mask run together, so that it is still in cache.
         axes.sort(key=lambda axis: axis[1][1] != 0 or axis[1][4] != 0)
-    fields = row_map(axes, 5)
-    return None if fields is None else (fields, stride_bits)
+    return row_map(axes, tensors=3, counters=2)
 
 
 softmax_forward = define(SoftmaxForward)
