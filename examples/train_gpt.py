@@ -152,6 +152,8 @@ def main() -> int:
     on_cpu = (
         backend not in ("auto", "torch") and mk.backends.get_backend(backend).device_type == "cpu"
     )
+    # On a CPU, DeepSpeed would first spend a minute compiling an all-reduce.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     device = mk.distributed.init("gloo" if on_cpu else None)
     if backend == "auto" and device.type == "cpu":
         backend = "cuda-emulated"

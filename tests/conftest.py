@@ -60,6 +60,14 @@ def pytest_collection_modifyitems(config, items):
                 item.add_marker(pytest.mark.skip(reason=f"needs {reason}"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_torch_builds(tmp_path_factory):
+    """torch's own build folders outlive a run, and with them the locks of a killed one."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path_factory.mktemp("torch-extensions")))
+        yield
+
+
 @pytest.fixture
 def device(backend):
     if backend == "sycl-cpu":

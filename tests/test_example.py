@@ -7,15 +7,16 @@ from pathlib import Path
 EXAMPLE = Path(__file__).resolve().parents[1] / "examples" / "train_gpt.py"
 
 
-def run_example(*words):
+def run_example(*words, **variables):
     command = [sys.executable, EXAMPLE, "--backend", "cuda-emulated", *map(str, words)]
     env = os.environ | {"DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=600)
+    return subprocess.run(command, env=env | variables, capture_output=True, text=True, timeout=600)
 
 
-def test_it_learns_through_the_kernels_and_follows_the_unfused_model():
-    done = run_example("--compare", "--steps", 20, "--batch", 4)
+def test_it_learns_through_the_kernels_and_follows_the_unfused_model(tmp_path):
+    done = run_example("--compare", "--steps", 20, "--batch", 4, TORCH_EXTENSIONS_DIR=str(tmp_path))
     assert done.returncode == 0, done.stderr
+    assert not list(tmp_path.iterdir())  # DeepSpeed compiled nothing of its own
     assert "backend cuda-emulated" in done.stdout
     assert "kernel launches: 560" in done.stdout  # 14 ops, both ways, 20 times
     losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", done.stdout)]

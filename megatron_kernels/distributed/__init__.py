@@ -10,6 +10,7 @@ import torch.distributed as dist
 from megatron_kernels.distributed import devices
 from megatron_kernels.distributed.launchers import Job, current_job
 from megatron_kernels.errors import SettingError
+from megatron_kernels.jit import torch_lock
 
 __all__ = ["Job", "current_job", "init", "reduce"]
 
@@ -40,7 +41,8 @@ def init(backend: str | None = None, *, timeout: float = 600) -> torch.device:
         )
     # If DeepSpeed is imported later, its own `initialize` adopts the group.
     if deepspeed := sys.modules.get("deepspeed"):
-        deepspeed.init_distributed(name, auto_mpi_discovery=False)
+        with torch_lock.bounded():  # on a CPU, this compiles an all-reduce
+            deepspeed.init_distributed(name, auto_mpi_discovery=False)
     return device
 
 

@@ -15,6 +15,7 @@ import torch
 
 from megatron_kernels.distributed import devices
 from megatron_kernels.errors import BuildError, MegatronKernelsError
+from megatron_kernels.jit import torch_lock
 from megatron_kernels.megatron import importing, patching
 from megatron_kernels.megatron.patching import Edit, Patch, StandIn
 
@@ -132,6 +133,11 @@ def _plan_single_config(training: ModuleType) -> list[Edit]:
     return [patching.wrap(training.deepspeed, "initialize", initialize)]
 
 
+def _plan_extension_lock(cpp_extension: ModuleType) -> list[Edit]:
+    baton = torch_lock.bounded_baton(cpp_extension)
+    return [patching.replace(cpp_extension, "FileBaton", baton)] if baton else []
+
+
 def _plan_dataset_helper(dataset_utils: ModuleType) -> list[Edit]:
     folder = Path(dataset_utils.__file__ or "").parent
     makefile = folder / "Makefile"
@@ -178,4 +184,5 @@ PATCHES = (
     Patch("no-deepspeed", "megatron.training", _plan_no_deepspeed),
     Patch("scalar-copies", "megatron.model.transformer", _plan_scalar_copies),
     Patch("dataset-helper", "megatron.data.dataset_utils", _plan_dataset_helper),
+    Patch("extension-lock", "torch.utils.cpp_extension", _plan_extension_lock, forks_only=False),
 )
