@@ -9,23 +9,21 @@ import ctypes
 import os
 import sys
 import tempfile
-import timeit
-from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 import megatron_kernels as mk
 from megatron_kernels import settings
+from megatron_kernels.bench import timing
 from megatron_kernels.checks import cases
 from megatron_kernels.checks.workloads import WORKLOADS, Dtypes
 from megatron_kernels.cli.output import table
 from megatron_kernels.ops import kernel
 
 ARCHS = {"cuda": "sm_90", "hip": "gfx90a", "sycl": "pvc", "cuda-emulated": "sm_90"}
-ROUNDS, CALLS = 400, 200
+ROUNDS = 400
 
 
 def compile_seconds(name: str, arch: str) -> float:
@@ -54,25 +52,20 @@ class OnlyAllocates(torch.autograd.Function):
 
 
 def host_microseconds() -> dict[str, float]:
-    """Of a tiny forward with grad, in the best round."""
-    x, weight, bias = (torch.randn(shape, requires_grad=True) for shape in ((1, 128), 128, 128))
-
-    def best(layer_norm: Callable[..., Tensor]) -> float:
-        rounds = timeit.repeat(
-            lambda: layer_norm(x, (128,), weight, bias), number=CALLS, repeat=ROUNDS
-        )
-        return min(rounds) / CALLS * 1e6
-
+    """The benchmark's host times, on the CPU and with the launch left out."""
     with mk.use_backend("cuda-emulated"):
-        mk.layer_norm(x, (128,), weight, bias)
+        mk.layer_norm(torch.randn(1, 128), 128, *torch.randn(2, 128))
         (instance,) = kernel.instances.values()
         # An empty foreign call that returns 0: the arguments start with a null stream.
         instance._launch = ctypes.CDLL(None).strlen
-        return {
-            "mk.layer_norm, without the launch": best(mk.layer_norm),
-            "a bare autograd.Function": best(OnlyAllocates.apply),
-            "F.layer_norm on the CPU": best(F.layer_norm),
-        }
+        times = timing.host_microseconds(
+            torch.device("cpu"), torch.float32, ROUNDS, bare=OnlyAllocates.apply
+        )
+    return {
+        "mk.layer_norm, without the launch": times["mk.layer_norm"],
+        "a bare autograd.Function": times["bare"],
+        "F.layer_norm on the CPU": times["F.layer_norm"],
+    }
 
 
 def main() -> None:

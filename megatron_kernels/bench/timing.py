@@ -55,24 +55,30 @@ class Timer:
         return start.elapsed_time(end) / 1000 / _CALLS
 
 
-def host_microseconds(device: torch.device, dtype: torch.dtype) -> dict[str, float]:
-    """Of a LayerNorm forward with grad, so small that the device is never waited for."""
+def host_microseconds(
+    device: torch.device, dtype: torch.dtype, rounds: int = 10, **others: Callable[..., Tensor]
+) -> dict[str, float]:
+    """Of a LayerNorm forward with grad, so small that the device is never waited for.
+
+    `others` are timed beside ours and torch's, with the same arguments.
+    """
     x, weight, bias = (
         torch.randn(shape, device=device, dtype=dtype, requires_grad=True)
         for shape in ((1, 128), (128,), (128,))
     )
 
     def best_of_rounds(layer_norm: Callable[..., Tensor]) -> float:
-        rounds = []
-        for _ in range(10):
+        times = []
+        for _ in range(rounds):
             began = time.perf_counter()
             for _ in range(200):
                 y = layer_norm(x, (128,), weight, bias)
-            rounds.append((time.perf_counter() - began) / 200 * 1e6)
+            times.append((time.perf_counter() - began) / 200 * 1e6)
             y.cpu()
-        return min(rounds)
+        return min(times)
 
     return {
         "mk.layer_norm": best_of_rounds(mk.layer_norm),
         "F.layer_norm": best_of_rounds(F.layer_norm),
+        **{name: best_of_rounds(other) for name, other in others.items()},
     }
