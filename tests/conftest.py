@@ -8,7 +8,8 @@ import toolchains
 import torch
 
 from megatron_kernels import backends, settings
-from megatron_kernels.ops import kernel, launch_counts
+from megatron_kernels.ops import launch_counts
+from megatron_kernels.runtime import kernel
 
 # All tests and workers share their builds, and leave the user's cache and tuning alone.
 os.environ[settings.CACHE] = str(Path(__file__).resolve().parents[1] / "build" / "test-cache")

@@ -20,7 +20,7 @@ from megatron_kernels.bench import timing
 from megatron_kernels.checks import cases
 from megatron_kernels.checks.workloads import WORKLOADS, Dtypes
 from megatron_kernels.cli.output import table
-from megatron_kernels.ops import kernel
+from megatron_kernels.runtime import kernel
 
 ARCHS = {"cuda": "sm_90", "hip": "gfx90a", "sycl": "pvc", "cuda-emulated": "sm_90"}
 ROUNDS = 400

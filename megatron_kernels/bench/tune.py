@@ -10,7 +10,7 @@ from megatron_kernels.bench.timing import Timer
 from megatron_kernels.checks import accuracy, cases
 from megatron_kernels.checks.cases import Case
 from megatron_kernels.errors import BuildError, LaunchError
-from megatron_kernels.ops import kernel, prebuild
+from megatron_kernels.runtime import kernel, prebuild
 
 _WORTHWHILE = 0.98  # of the default's time; a smaller gain may be noise
 

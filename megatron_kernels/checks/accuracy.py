@@ -14,8 +14,9 @@ from torch import Tensor
 from megatron_kernels.backends import backend_for
 from megatron_kernels.checks.cases import Case, as_tuple, trainable
 from megatron_kernels.checks.workloads import DROPOUT_P, Inputs
-from megatron_kernels.ops import dropout, launch_counts
-from megatron_kernels.ops.arguments import working_dtype
+from megatron_kernels.ops import launch_counts
+from megatron_kernels.runtime import dropout
+from megatron_kernels.runtime.arguments import working_dtype
 
 _CPU = torch.device("cpu")  # references run there: some GPUs have no fp64
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from megatron_kernels.backends import Backend, Target, schedules
 from megatron_kernels.checks.workloads import WORKLOADS, Dtypes, Inputs, Maker, Workload
-from megatron_kernels.ops import prebuild
-from megatron_kernels.ops.kernel import DTYPE_NAMES
+from megatron_kernels.runtime import prebuild
+from megatron_kernels.runtime.kernel import DTYPE_NAMES
 
 DTYPES = tuple(DTYPE_NAMES)
 _BF16, _FP16, _FP32 = DTYPES

@@ -8,7 +8,7 @@ from megatron_kernels import backends, settings
 from megatron_kernels.backends import Backend
 from megatron_kernels.checks.workloads import OPS, WORKLOADS, Workload
 from megatron_kernels.errors import SettingError
-from megatron_kernels.ops.kernel import DTYPE_NAMES
+from megatron_kernels.runtime.kernel import DTYPE_NAMES
 
 _DTYPES = {
     **{name: dtype for dtype, name in DTYPE_NAMES.items()},

@@ -7,24 +7,17 @@ from types import ModuleType
 
 from megatron_kernels import settings
 from megatron_kernels.errors import MegatronKernelsError
-from megatron_kernels.megatron import (
+from megatron_kernels.megatron import fixes, patching, stand_ins, startup, usage
+from megatron_kernels.megatron.fusions import (
     activations,
-    apex,
     attention,
     cross_entropy,
     dropout_add,
-    extensions,
-    fixes,
-    importing,
     norms,
-    patching,
     rotary,
     softmax,
-    startup,
-    usage,
-    workers,
 )
-from megatron_kernels.megatron.patching import Patch, StandIn, record
+from megatron_kernels.megatron.patching import Patch, StandIn, importing, record
 
 __all__ = ["NAMES", "install"]
 
@@ -40,10 +33,8 @@ _PATCHES: tuple[Patch | StandIn, ...] = (
     *cross_entropy.PATCHES,
     *rotary.PATCHES,
     *attention.PATCHES,
-    *extensions.PATCHES,
-    *apex.PATCHES,
+    *stand_ins.PATCHES,
     *fixes.PATCHES,
-    *workers.PATCHES,
     *startup.PATCHES,
 )
 NAMES = tuple(dict.fromkeys(patch.name for patch in _PATCHES))

@@ -9,7 +9,8 @@ from typing import Any
 
 from megatron_kernels import backends
 from megatron_kernels.distributed import devices
-from megatron_kernels.megatron import patching, prebuild, rotary, usage
+from megatron_kernels.megatron import patching, prebuild, usage
+from megatron_kernels.megatron.fusions import rotary
 from megatron_kernels.megatron.patching import Edit, Patch, record
 
 _OBSOLETE_WARNING = "constraints for invoking optimized fused softmax"

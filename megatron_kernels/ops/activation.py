@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_kernels.ops.arguments import (
+from megatron_kernels.runtime.arguments import (
     address,
     check_like,
     check_rows,
@@ -17,9 +17,9 @@ from megatron_kernels.ops.arguments import (
     parameter_dtype,
     working_dtype,
 )
-from megatron_kernels.ops.kernel import Choice, Kernel
-from megatron_kernels.ops.launch import Launch
-from megatron_kernels.ops.operator import define
+from megatron_kernels.runtime.kernel import Choice, Kernel
+from megatron_kernels.runtime.launch import Launch
+from megatron_kernels.runtime.operator import define
 
 
 def bias_gelu(x: Tensor, bias: Tensor | None = None, *, approximate: str = "tanh") -> Tensor:

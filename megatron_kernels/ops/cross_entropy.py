@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_kernels.ops import prebuild
-from megatron_kernels.ops.arguments import (
+from megatron_kernels.runtime import prebuild
+from megatron_kernels.runtime.arguments import (
     check_like,
     check_range,
     check_rows,
@@ -16,9 +16,9 @@ from megatron_kernels.ops.arguments import (
     empty_like,
     working_dtype,
 )
-from megatron_kernels.ops.kernel import Kernel
-from megatron_kernels.ops.launch import Launch
-from megatron_kernels.ops.operator import define
+from megatron_kernels.runtime.kernel import Kernel
+from megatron_kernels.runtime.launch import Launch
+from megatron_kernels.runtime.operator import define
 
 
 def vocab_parallel_cross_entropy(

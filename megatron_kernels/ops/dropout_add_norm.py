@@ -5,8 +5,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_kernels.ops import dropout
-from megatron_kernels.ops.arguments import address, check_like, in_one_dtype, parameter_dtype
 from megatron_kernels.ops.dropout_add import (
     SINK_FIELDS,
     SOURCE_FIELDS,
@@ -14,10 +12,12 @@ from megatron_kernels.ops.dropout_add import (
     DropoutAddForward,
     prepare,
 )
-from megatron_kernels.ops.kernel import Kernel
-from megatron_kernels.ops.launch import Launch
 from megatron_kernels.ops.norm import AFFINE_FIELDS, NormBackward, NormForward, default_rms_eps
-from megatron_kernels.ops.operator import define
+from megatron_kernels.runtime import dropout
+from megatron_kernels.runtime.arguments import address, check_like, in_one_dtype, parameter_dtype
+from megatron_kernels.runtime.kernel import Kernel
+from megatron_kernels.runtime.launch import Launch
+from megatron_kernels.runtime.operator import define
 
 
 def bias_dropout_add_layer_norm(

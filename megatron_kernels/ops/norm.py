@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_kernels.ops.arguments import (
+from megatron_kernels.runtime.arguments import (
     address,
     check_dtype,
     check_like,
@@ -21,9 +21,9 @@ from megatron_kernels.ops.arguments import (
     parameter_dtype,
     working_dtype,
 )
-from megatron_kernels.ops.kernel import Kernel
-from megatron_kernels.ops.launch import Launch
-from megatron_kernels.ops.operator import define
+from megatron_kernels.runtime.kernel import Kernel
+from megatron_kernels.runtime.launch import Launch
+from megatron_kernels.runtime.operator import define
 
 
 def layer_norm(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_kernels.ops.arguments import (
+from megatron_kernels.runtime.arguments import (
     check_broadcasts,
     check_constant,
     check_like,
@@ -15,9 +15,9 @@ from megatron_kernels.ops.arguments import (
     empty_like,
     working_dtype,
 )
-from megatron_kernels.ops.kernel import Kernel
-from megatron_kernels.ops.launch import Launch, RowMap, row_map, row_map_fields
-from megatron_kernels.ops.operator import define
+from megatron_kernels.runtime.kernel import Kernel
+from megatron_kernels.runtime.launch import Launch, RowMap, row_map, row_map_fields
+from megatron_kernels.runtime.operator import define
 
 
 def rotary_embedding(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

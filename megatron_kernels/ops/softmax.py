@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_kernels.ops import dropout
-from megatron_kernels.ops.arguments import (
+from megatron_kernels.runtime import dropout
+from megatron_kernels.runtime.arguments import (
     FP32_MAX,
     check_broadcasts,
     check_constant,
@@ -19,9 +19,9 @@ from megatron_kernels.ops.arguments import (
     empty_like,
     working_dtype,
 )
-from megatron_kernels.ops.kernel import Choice, Kernel
-from megatron_kernels.ops.launch import Launch, RowMap, row_map, row_map_fields
-from megatron_kernels.ops.operator import define
+from megatron_kernels.runtime.kernel import Choice, Kernel
+from megatron_kernels.runtime.launch import Launch, RowMap, row_map, row_map_fields
+from megatron_kernels.runtime.operator import define
 
 
 def scaled_masked_softmax(

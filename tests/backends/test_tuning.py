@@ -6,7 +6,7 @@ import torch
 import megatron_kernels as mk
 from megatron_kernels.backends import get_backend, tuning
 from megatron_kernels.backends.schedules import Schedule
-from megatron_kernels.ops import prebuild
+from megatron_kernels.runtime import prebuild
 
 BACKEND = get_backend("hip")
 (TARGET,) = BACKEND.build_targets(["gfx90a"])

@@ -14,7 +14,8 @@ from megatron_kernels.backends import tuning
 from megatron_kernels.bench import peers, sizes
 from megatron_kernels.checks.workloads import WORKLOADS
 from megatron_kernels.cli.main import main
-from megatron_kernels.ops import kernel, launch_counts
+from megatron_kernels.ops import launch_counts
+from megatron_kernels.runtime import kernel
 
 EMULATED = ["--backend", "cuda-emulated"]
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from megatron_kernels import ops
+from megatron_kernels.runtime import prebuild
 
 
 def name_tensor_types(device):
@@ -92,7 +93,7 @@ def record_logits(seen):
     original = mk.vocab_parallel_cross_entropy
 
     def recording(logits, *args, **kwargs):
-        if ops.prebuild.state.recording is None and logits.requires_grad:
+        if prebuild.state.recording is None and logits.requires_grad:
             seen.add(str(logits.dtype))
         return original(logits, *args, **kwargs)
 

@@ -5,8 +5,8 @@ import copy
 import pytest
 import torch
 
-from megatron_kernels.megatron import apex
-from megatron_kernels.megatron.optimizers import FusedAdam, FusedSGD
+from megatron_kernels.megatron.stand_ins import apex
+from megatron_kernels.megatron.stand_ins.optimizers import FusedAdam, FusedSGD
 
 OPTIONS = {"lr": 0.1, "betas": (0.8, 0.9), "eps": 1e-3, "weight_decay": 0.2}
 

@@ -6,7 +6,8 @@ import torch.nn.functional as F
 
 import megatron_kernels as mk
 from megatron_kernels import ops
-from megatron_kernels.megatron import attention, dropout_add, extensions, masks
+from megatron_kernels.megatron.fusions import attention, dropout_add, masks
+from megatron_kernels.megatron.stand_ins import extensions
 
 MODULES = {stand_in.module: stand_in.contents() for stand_in in extensions.PATCHES}
 

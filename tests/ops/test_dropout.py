@@ -6,8 +6,8 @@ from op_checks import BF16, FP32, assert_rounds_to, quick_builds
 from torch.utils.checkpoint import checkpoint
 
 import megatron_kernels as mk
-from megatron_kernels.ops import dropout
 from megatron_kernels.ops.dropout_add import dropout_add_forward
+from megatron_kernels.runtime import dropout
 
 # The known answers that Random123 publishes for Philox4x32-10: counter, key and result.
 KNOWN_ANSWERS = [

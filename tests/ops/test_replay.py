@@ -7,7 +7,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import megatron_kernels as mk
 from megatron_kernels.checks.workloads import WORKLOADS
-from megatron_kernels.ops import kernel, operator
+from megatron_kernels.runtime import kernel, operator
 
 pytestmark = [one_kernel_backend, pytest.mark.usefixtures("fresh_instances")]
 
@@ -50,7 +50,7 @@ def test_a_tracer_still_sees_the_op(device):
 
 
 def test_changing_shapes_do_not_fill_memory(device, monkeypatch):
-    monkeypatch.setattr("megatron_kernels.ops.replay._MAX_REPLAYS", 5)
+    monkeypatch.setattr("megatron_kernels.runtime.replay._MAX_REPLAYS", 5)
     for rows in range(1, 20):
         norm(torch.ones(rows, 64, device=device))
         assert 0 < len(kernel.replays) <= 5

@@ -25,9 +25,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from megatron_kernels.backends import backend_for
-from megatron_kernels.ops import prebuild, replay
-from megatron_kernels.ops.kernel import replays
-from megatron_kernels.ops.launch import Launch
+from megatron_kernels.runtime import prebuild, replay
+from megatron_kernels.runtime.kernel import replays
+from megatron_kernels.runtime.launch import Launch
 
 NAMESPACE = "megatron_kernels"
 _library = torch.library.Library(NAMESPACE, "DEF")

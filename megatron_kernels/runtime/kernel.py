@@ -14,7 +14,7 @@ import torch
 from megatron_kernels.backends import Backend, KernelSpec, Target, schedules, tuning
 from megatron_kernels.backends.schedules import Schedule
 from megatron_kernels.errors import BuildError, LaunchError
-from megatron_kernels.ops.prebuild import Request
+from megatron_kernels.runtime.prebuild import Request
 
 DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from megatron_kernels.megatron.importing import SupplyingLoader
+from megatron_kernels.megatron.patching.importing import SupplyingLoader
 
 
 class Mismatch(Exception):

@@ -16,8 +16,8 @@ import torch
 from megatron_kernels.distributed import devices
 from megatron_kernels.errors import BuildError, MegatronKernelsError
 from megatron_kernels.jit import torch_lock
-from megatron_kernels.megatron import importing, patching
-from megatron_kernels.megatron.patching import Edit, Patch, StandIn
+from megatron_kernels.megatron import patching
+from megatron_kernels.megatron.patching import Edit, Patch, StandIn, importing
 
 _IPEX = "intel_extension_for_pytorch"
 _HELPER_TIMEOUT = 600  # seconds

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from megatron_kernels.megatron import importing, patching
-from megatron_kernels.megatron.optimizers import FusedAdam, FusedSGD
-from megatron_kernels.megatron.patching import StandIn
+from megatron_kernels.megatron import patching
+from megatron_kernels.megatron.patching import StandIn, importing
+from megatron_kernels.megatron.stand_ins.optimizers import FusedAdam, FusedSGD
 
 _CHUNK = 65536  # apex passes this to each op; ours have no use for it
 Tensors = Sequence[torch.Tensor]

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from megatron_kernels.backends import Backend
-from megatron_kernels.ops import prebuild
-from megatron_kernels.ops.kernel import (
+from megatron_kernels.runtime import prebuild
+from megatron_kernels.runtime.kernel import (
     MAX_INDEX,
     Choice,
     Instance,

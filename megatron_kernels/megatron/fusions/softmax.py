@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 import megatron_kernels as mk
-from megatron_kernels.megatron import masks, patching
+from megatron_kernels.megatron import patching
+from megatron_kernels.megatron.fusions import masks
 from megatron_kernels.megatron.patching import Edit, Mismatch, Patch
 
 # All that may stand between the softmax and the dropout: the switch to the tensor-parallel seed.

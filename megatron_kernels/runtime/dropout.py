@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from megatron_kernels.ops import prebuild
-from megatron_kernels.ops.arguments import check_like, check_range
-from megatron_kernels.ops.launch import Launch
+from megatron_kernels.runtime import prebuild
+from megatron_kernels.runtime.arguments import check_like, check_range
+from megatron_kernels.runtime.launch import Launch
 
 FIELDS = "PIf"
 _LEVELS = 2**16  # an element gets 16 bits

@@ -9,7 +9,8 @@ from typing import Any
 from torch import Tensor
 
 import megatron_kernels as mk
-from megatron_kernels.megatron import norms, patching
+from megatron_kernels.megatron import patching
+from megatron_kernels.megatron.fusions import norms
 from megatron_kernels.megatron.patching import Edit, Patch
 
 _TRAINING, _INFERENCE = "bias_dropout_add_fused_train", "bias_dropout_add_fused_inference"

@@ -10,9 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_kernels.megatron import masks, patching
+from megatron_kernels.megatron import patching
+from megatron_kernels.megatron.fusions import masks
+from megatron_kernels.megatron.fusions.softmax import is_causal
 from megatron_kernels.megatron.patching import Edit, Mismatch, Patch
-from megatron_kernels.megatron.softmax import is_causal
 
 _CORE_PARAMETERS = "self, query_layer, key_layer, value_layer, attention_mask"
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from megatron_kernels.backends import backend_for
-from megatron_kernels.ops.kernel import replays
-from megatron_kernels.ops.launch import Launched
+from megatron_kernels.runtime.kernel import replays
+from megatron_kernels.runtime.launch import Launched
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _MAX_REPLAYS = 4096  # shapes may change with every step

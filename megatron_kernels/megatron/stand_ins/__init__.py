@@ -1,0 +1,5 @@
+"""Modules that the forks import and the machine lacks: apex, and the compiled extensions."""
+
+from megatron_kernels.megatron.stand_ins import apex, extensions
+
+PATCHES = (*extensions.PATCHES, *apex.PATCHES)

@@ -1,0 +1,123 @@
+"""apex's optimizers on torch's fused ones, with state that loads into apex's and back."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.optim.adam import adam
+from torch.optim.adamw import adamw
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class FusedAdam(torch.optim.Optimizer):
+    """AdamW by default. Unlike torch's, the moments are fp32 and each group counts its steps."""
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        adam_w_mode: bool = True,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        set_grad_none: bool = True,
+        capturable: bool = False,
+        master_weights: bool = False,
+    ) -> None:
+        _refuse(
+            "FusedAdam",
+            bias_correction=not bias_correction,
+            amsgrad=amsgrad,
+            capturable=capturable,
+            master_weights=master_weights,
+        )
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, {**defaults, "bias_correction": True})
+        self.adam_w_mode = adam_w_mode
+        self.set_grad_none = set_grad_none
+
+    def __getstate__(self) -> dict[str, Any]:
+        options = {"adam_w_mode": self.adam_w_mode, "set_grad_none": self.set_grad_none}
+        return {**super().__getstate__(), **options}
+
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
+        super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
+            for parameter, key in zip(group["params"], saved["params"], strict=True):
+                if key not in state_dict["state"]:
+                    continue
+                state = self.state[parameter]
+                for name in _MOMENTS:
+                    if state[name].dtype != torch.float32:  # torch rounded it to the parameter's
+                        state[name] = state_dict["state"][key][name].to(parameter.device).float()
+                if "step" in state:  # saved by torch's Adam, or DeepSpeed's
+                    group["step"] = int(state.pop("step"))
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        for group in self.param_groups:
+            if parameters := [p for p in group["params"] if p.grad is not None]:
+                self._update(group, parameters)
+        return loss
+
+    def _update(self, group: dict[str, Any], parameters: list[Any]) -> None:
+        done = int(group.get("step", 0))
+        group["step"] = done + 1
+        masters = [p.detach().float().contiguous() for p in parameters]
+        for parameter, master in zip(parameters, masters, strict=True):
+            if not self.state[parameter]:
+                self.state[parameter].update({name: torch.zeros_like(master) for name in _MOMENTS})
+        steps = torch.full((len(masters),), done, dtype=torch.float32, device=masters[0].device)
+        first, second = ([self.state[p][name] for p in parameters] for name in _MOMENTS)
+        (adamw if self.adam_w_mode else adam)(
+            masters,
+            [p.grad.float().contiguous() for p in parameters],
+            first,
+            second,
+            [],
+            list(steps.unbind()),
+            fused=True,
+            amsgrad=False,
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            lr=group["lr"],
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+            maximize=False,
+        )
+        for parameter, master in zip(parameters, masters, strict=True):
+            if parameter.data_ptr() != master.data_ptr():
+                parameter.copy_(master)
+
+
+class FusedSGD(torch.optim.SGD):
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+        wd_after_momentum: bool = False,
+        materialize_master_grads: bool = True,
+        set_grad_none: bool = False,
+    ) -> None:
+        _refuse("FusedSGD", wd_after_momentum=wd_after_momentum)
+        super().__init__(params, lr, momentum, dampening, weight_decay, nesterov)
+
+
+def _refuse(optimizer: str, **changed: bool) -> None:
+    if options := [name for name, is_changed in changed.items() if is_changed]:
+        raise ValueError(
+            f"the {optimizer} of megatron_kernels supports only the default of "
+            f"{', '.join(options)}; leave it out, or install apex"
+        )

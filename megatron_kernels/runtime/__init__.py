@@ -1,0 +1,1 @@
+"""What every op shares: its definition, its arguments, the launch and its replay."""
