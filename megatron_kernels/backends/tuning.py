@@ -31,7 +31,7 @@ def choose(backend: Backend, target: Target, problem: str, valid: Sequence[Sched
     path = path_for(backend, target)
     if path not in _loaded:
         _loaded[path] = _read_or_warn(path, _identity(backend, target))
-    name = _loaded[path].get(problem)
+    name = _stored(_loaded[path], problem, valid[0])
     # The file only picks from our own list, so nothing in it reaches a compiler.
     chosen = next((schedule for schedule in valid if str(schedule) == name), None)
     if name is not None and chosen is None:
@@ -63,6 +63,14 @@ def store(backend: Backend, target: Target, winners: Mapping[str, Schedule]) -> 
     jit.write_atomically(path, f"{text}\n".encode())
     _loaded.pop(path, None)
     return path
+
+
+def _stored(winners: Mapping[str, str], problem: str, default: Schedule) -> str | None:
+    """An entry that was cut from a wider one has that one's winner, until it is tuned itself."""
+    if problem in winners or default.replaces is None:
+        return winners.get(problem)
+    kernel_and_table = problem.rpartition("/")[0]
+    return _stored(winners, f"{kernel_and_table}/{default.replaces.reach}", default.replaces)
 
 
 def _identity(backend: Backend, target: Target) -> dict[str, object]:

@@ -25,7 +25,7 @@ every_target = pytest.mark.parametrize("target", TARGETS, ids=lambda t: f"{t.arc
 def test_every_schedule_and_alternative_fits_the_device(target):
     for name, table in schedules.TABLES[target.vendor].items():
         sums = SUMS.get(name, 0)
-        for default, width in itertools.product(itertools.chain(*table.values()), (4, 8)):
+        for default, width in itertools.product(itertools.chain(*table), (4, 8)):
             for schedule in schedules.alternatives(target, default, sums):
                 instance = schedule.instance(target, width, False, sums)
                 threads, vectors, _, _, groups, _, shared, _ = map(
@@ -36,7 +36,7 @@ def test_every_schedule_and_alternative_fits_the_device(target):
                 assert block % target.lanes == 0, instance
                 assert block <= target.max_threads, instance
                 assert shared * block * width * 4 + 1024 <= target.shared_bytes, instance
-                assert schedule.tier != "resident" or schedule.cols == default.cols
+                assert schedule.tier != "resident" or schedule.cols >= default.cols
                 assert schedule.tier != "streamed" or not sums or groups == 1
 
 
@@ -44,7 +44,7 @@ def test_every_schedule_and_alternative_fits_the_device(target):
 def test_every_length_up_to_16384_is_read_once(target):
     for name, table in schedules.TABLES[target.vendor].items():
         if "softmax" in name or "norm" in name:
-            for kind, entries in table.items():
+            for kind, entries in table._asdict().items():
                 sizes = [schedule.cols for schedule in entries[:-1]]
                 assert sizes == sorted(set(sizes))
                 assert sizes[-1] >= 16384 + 7 * (kind == "ragged")
@@ -54,7 +54,20 @@ def test_every_length_up_to_16384_is_read_once(target):
 def test_the_widths_for_building_reach_every_entry(target):
     widths = schedules.widths(target)
     for name, table in schedules.TABLES[target.vendor].items():
-        for kind, entries in table.items():
+        for kind, entries in table._asdict().items():
             spans = [w + 7 * bool(w % 8) for w in widths if bool(w % 8) == (kind == "ragged")]
             reached = {schedules.default_schedule(target, name, kind, span) for span in spans}
             assert reached == set(entries)
+
+
+def test_every_vendor_names_every_table():
+    assert len({frozenset(tables) for tables in schedules.TABLES.values()}) == 1
+
+
+@pytest.mark.parametrize("target", [t for t in TARGETS if t.vendor != "nvidia"])
+@pytest.mark.parametrize("name", ["scale_backward", "group_norm_backward"])
+def test_a_table_that_only_another_vendor_has_is_not_guessed(target, name, monkeypatch):
+    nvidia = schedules.TABLES["nvidia"]
+    monkeypatch.setitem(nvidia, name, nvidia["norm_backward"])
+    with pytest.raises(LookupError, match=f"{name}.* add one to .*/{target.vendor}.py"):
+        schedules.default_schedule(target, name, "aligned", 4096)

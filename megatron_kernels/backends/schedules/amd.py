@@ -1,0 +1,85 @@
+"""The schedules for AMD GPUs. docs/kernels.md says where they come from."""
+
+from megatron_kernels.backends.schedules.common import (
+    RAGGED,
+    RAGGED_WITH_SUMS,
+    STREAMED,
+    TWO_VECTORS,
+    any_row,
+)
+from megatron_kernels.backends.schedules.schedule import Schedule, Table
+
+# A row has a whole wave of 64 from 512 columns on.
+_ROWS = Table(
+    aligned=[
+        Schedule(threads=16, vectors=1),
+        Schedule(threads=64, vectors=1),
+        Schedule(threads=64, vectors=2),
+        Schedule(threads=64, vectors=4),
+        Schedule(threads=128, vectors=4),
+        Schedule(threads=256, vectors=4),
+        Schedule(threads=512, vectors=4),
+        Schedule(threads=1024, vectors=4),
+        STREAMED,
+    ],
+    fp32=TWO_VECTORS,
+    ragged=RAGGED,
+)
+
+# With 64 KiB of LDS, the column sums of the widest rows stay partly in registers, of which 512
+# threads may have 256 each.
+_ROWS_WITH_SUMS = Table(
+    aligned=[
+        Schedule(threads=16, vectors=1, prefetch=True),
+        Schedule(threads=64, vectors=1, prefetch=True),
+        Schedule(threads=128, vectors=1, prefetch=True),
+        Schedule(threads=256, vectors=1, prefetch=True),
+        Schedule(threads=256, vectors=2, prefetch=True),
+        Schedule(threads=256, vectors=3, prefetch=True),
+        Schedule(threads=512, vectors=2, prefetch=True),
+        Schedule(threads=512, vectors=3, prefetch=True, shared_sums=True),
+        Schedule(threads=512, vectors=4, shared_sums=True),
+        STREAMED,
+    ],
+    fp32=[
+        Schedule(threads=16, vectors=1, prefetch=True),
+        Schedule(threads=64, vectors=1, prefetch=True),
+        Schedule(threads=128, vectors=1, prefetch=True),
+        Schedule(threads=256, vectors=1, prefetch=True),
+        Schedule(threads=256, vectors=2, prefetch=True),
+        Schedule(threads=512, vectors=2, prefetch=True),
+        Schedule(threads=512, vectors=3, shared_sums=True),
+        Schedule(threads=512, vectors=4, shared_sums=True),
+        STREAMED,
+    ],
+    ragged=RAGGED_WITH_SUMS,
+)
+
+TABLES = {
+    "softmax": _ROWS,
+    "causal_softmax_backward": _ROWS,
+    "masked_softmax": _ROWS,
+    "softmax_backward": _ROWS,
+    "softmax_dropout": _ROWS,
+    "softmax_dropout_backward": Table(
+        aligned=TWO_VECTORS,
+        fp32=TWO_VECTORS,
+        ragged=RAGGED,
+    ),
+    "norm": _ROWS,
+    "add_norm": _ROWS,
+    "norm_backward": _ROWS_WITH_SUMS,
+    "norm_backward_from_output": _ROWS_WITH_SUMS,
+    "add_norm_backward": _ROWS_WITH_SUMS,
+    # Elementwise kernels: each thread has 64 bytes or more in flight.
+    "one_input": any_row(Schedule(threads=64, vectors=4, tier="tiled")),
+    "two_inputs": any_row(Schedule(threads=64, vectors=2, tier="tiled")),
+    "one_input_with_sums": any_row(Schedule(threads=64, vectors=4, tier="tiled")),
+    "inputs_with_sums": Table(
+        aligned=[Schedule(threads=64, vectors=2, registers=168, prefetch=True, tier="tiled")],
+        fp32=[Schedule(threads=64, vectors=2, prefetch=True, tier="tiled")],
+        ragged=[Schedule(threads=64, vectors=2, prefetch=True, tier="tiled")],
+    ),
+    "cross_entropy": any_row(Schedule(threads=256, vectors=4, tier="streamed")),
+    "rotary": any_row(Schedule(threads=4, vectors=1, tier="streamed")),
+}
