@@ -1,0 +1,46 @@
+"""Repairs of bigscience-workshop's fork, and of TurkuNLP's, which descends from it."""
+
+import math
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from megatron_kernels.megatron import patching
+from megatron_kernels.megatron.patching import Edit, Patch, StandIn
+
+
+def _plan_numpy_float(_: ModuleType) -> list[Edit]:
+    import numpy
+
+    path = Path(sys.modules["megatron"].__path__[0], "data", "indexed_dataset.py")
+    used = path.is_file() and any(f"np.float{end}" in path.read_text("utf-8") for end in ",:)")
+    return [Edit(numpy, "float", float)] if used and "float" not in vars(numpy) else []
+
+
+def _plan_single_config(training: ModuleType) -> list[Edit]:
+    if not patching.contains(training, "config=config", "args=args"):
+        return []
+
+    def initialize(original: Callable[..., Any], *positional: Any, **keywords: Any) -> Any:
+        args = keywords.get("args")
+        path = getattr(args, "deepspeed_config", None)
+        if args is None or path is None or keywords.get("config") is None:
+            return original(*positional, **keywords)
+        args.deepspeed_config = None
+        try:
+            return original(*positional, **keywords)
+        finally:
+            args.deepspeed_config = path
+
+    return [patching.wrap(training.deepspeed, "initialize", initialize)]
+
+
+PATCHES = (
+    StandIn(
+        "torch-six", "torch._six", lambda: {"inf": math.inf}, lambda: "megatron.mpu" in sys.modules
+    ),
+    Patch("numpy-float", "megatron.global_vars", _plan_numpy_float),
+    Patch("single-config", "megatron.training", _plan_single_config),
+)

@@ -1,0 +1,106 @@
+"""Repairs of deepspeedai's fork, and of argonne-lcf's, which descends from it."""
+
+import sys
+from collections.abc import Callable, Mapping
+from functools import partial
+from types import ModuleType
+from typing import Any, NoReturn
+
+import torch
+
+from megatron_kernels.errors import MegatronKernelsError
+from megatron_kernels.megatron import patching
+from megatron_kernels.megatron.patching import Edit, Patch, StandIn, importing
+
+_IPEX = "intel_extension_for_pytorch"
+
+
+def _plan_no_deepspeed(training: ModuleType) -> list[Edit]:
+    if not patching.contains(training, "if args.deepspeed: args.deepspeed_config_dict ="):
+        return []
+    get_args = training.get_args
+
+    def get_model(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        vars(get_args()).setdefault("deepspeed_config_dict", None)  # the scripts read it regardless
+        return original(*args, **kwargs)
+
+    return [patching.wrap(training, "get_model", get_model)]
+
+
+class _TorchWithoutScalarCopies(ModuleType):
+    """torch, except that a scalar is filled in on the device: a copy would wait for its stream."""
+
+    def __getattr__(self, name: str) -> Any:
+        value = vars(self)[name] = getattr(torch, name)
+        return value
+
+    @staticmethod
+    def tensor(data: Any, **options: Any) -> torch.Tensor:
+        if isinstance(data, float):
+            return torch.full((), data, **options)
+        return torch.tensor(data, **options)
+
+
+def _plan_scalar_copies(transformer: ModuleType) -> list[Edit]:
+    if not patching.contains(transformer.ParallelTransformerLayer, "torch.tensor(0.0, device="):
+        return []
+    return [patching.replace(transformer, "torch", _TorchWithoutScalarCopies("torch"))]
+
+
+def _unavailable(why: str, *functions: str) -> Mapping[str, object]:
+    def refuse(function: str, *args: Any, **kwargs: Any) -> NoReturn:
+        raise MegatronKernelsError(f"{function} {why}")
+
+    return {function: partial(refuse, function) for function in functions}
+
+
+def _compression() -> Mapping[str, object]:
+    return _unavailable(
+        "is gone from this DeepSpeed; remove compression_training from the DeepSpeed config, "
+        "or install an older DeepSpeed",
+        "init_compression",
+        "redundancy_clean",
+    )
+
+
+def _knn_monitor() -> Mapping[str, object]:
+    return _unavailable(
+        "needs torchvision; install it", "compute_feature_bank", "get_feature_bank", "knn_predict"
+    )
+
+
+def _fork_is_importing_ipex() -> bool:
+    """True only between the fork's look at the device and its import of a norm.
+
+    The stand-in must not be seen by anyone who would use it, as DeepSpeed and transformers do.
+    """
+    accelerators = sys.modules.get("deepspeed.accelerator.real_accelerator")
+    accelerator = getattr(accelerators, "ds_accelerator", None)
+    return (
+        "megatron.model" in sys.modules
+        and "megatron.model.rmsnorm" not in sys.modules
+        and accelerator is not None
+        and accelerator.device_name() == "xpu"
+    )
+
+
+def _withdraw_ipex(_: ModuleType) -> list[Edit]:
+    if importing.is_supplied(_IPEX):
+        del sys.modules[_IPEX]
+    return []
+
+
+PATCHES = (
+    StandIn("compression", "deepspeed.compression.compress", _compression),
+    StandIn(
+        "torchvision",
+        "megatron.model.vision.knn_monitor",
+        _knn_monitor,
+        offered=lambda: not importing.exists("torchvision"),
+        shadows=True,
+    ),
+    StandIn("ipex", _IPEX, dict, _fork_is_importing_ipex),
+    Patch("ipex", "megatron.model.rmsnorm", _withdraw_ipex),
+    Patch("no-deepspeed", "megatron.training", _plan_no_deepspeed),
+    Patch("scalar-copies", "megatron.model.transformer", _plan_scalar_copies),
+)
