@@ -4,7 +4,7 @@ import ctypes
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -27,6 +27,8 @@ class KernelSpec:
     label: str  # for people, and safe in a file name
     header: str  # by its path from csrc/
     instance: str  # the C++ type to export
+    assertions: str = ""  # C++ that follows the export, and holds it to the arguments that we pack
+    problem: str = field(default="", compare=False)  # what `build --kernel` calls it
 
 
 @dataclass(frozen=True)
@@ -139,6 +141,7 @@ class Backend:
             f'#include "{self.launch_header}"\n'
             f'#include "{spec.header}"\n'
             f"MK_EXPORT_KERNEL({spec.instance})\n"
+            f"{spec.assertions}"
         )
 
     def compile_command(self, target: Target) -> list[str]:
