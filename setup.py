@@ -11,5 +11,5 @@ setup(
         *(f"{CSRC}.{folder}" for folder in find_namespace_packages("csrc")),
     ],
     package_dir={CSRC: "csrc"},
-    package_data={"": ["*.h", "*.cuh", "*.hpp", "py.typed"]},
+    package_data={"": ["*.h", "*.cuh", "*.hpp", "*.json", "py.typed"]},
 )

@@ -11,6 +11,7 @@ from distributed import launching
 
 from megatron_kernels.cli.main import main
 from megatron_kernels.megatron import NAMES, patching
+from megatron_kernels.megatron.patching import patches
 
 RUN = [sys.executable, "-m", "megatron_kernels", "run"]
 
@@ -131,14 +132,14 @@ def test_a_real_apex_is_never_shadowed(mock_fork):
 
 
 def test_a_patch_that_fails_half_way_changes_nothing(monkeypatch):
-    monkeypatch.setattr(patching, "record", patching.Record())
+    monkeypatch.setattr(patches, "record", patches.Record())
     module = types.SimpleNamespace(first=1)
     patch = patching.Patch(
         "pair", "", lambda m: [patching.replace(m, n, 2) for n in ("first", "second")], False
     )
     with pytest.warns(UserWarning, match="pair is not applied.*second"):
         patching.apply(patch, module)
-    assert (vars(module), patching.record.applied) == ({"first": 1}, set())
+    assert (vars(module), patches.record.applied) == ({"first": 1}, set())
 
 
 def test_the_manual_lists_every_patch():

@@ -1,169 +1,49 @@
-"""What a patch is, how one is applied whole or not at all, and the record of what happened."""
+"""The machinery of patching: what a patch is, its guards, and the hook into `import`."""
 
-import dataclasses
-import functools
-import importlib.util
-import inspect
-import os
-import re
-import sys
-import warnings
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
-from types import ModuleType
-from typing import Any, NamedTuple
+from megatron_kernels.megatron.forks import fork_on_path
+from megatron_kernels.megatron.patching.guards import (
+    Mismatch,
+    contains,
+    expect,
+    expect_known,
+    expect_parameters,
+    is_known,
+    source_of,
+)
+from megatron_kernels.megatron.patching.patches import (
+    Edit,
+    Patch,
+    StandIn,
+    after_init,
+    apply,
+    is_first_rank,
+    loader_for,
+    record,
+    replace,
+    swapped,
+    warn,
+    wrap,
+)
 
-import torch.distributed as dist
-
-from megatron_kernels.megatron.patching.importing import SupplyingLoader
-
-
-class Mismatch(Exception):
-    """The code to patch is not what the patch was written for."""
-
-
-class Edit(NamedTuple):
-    owner: object
-    attribute: str
-    value: object
-
-
-@dataclasses.dataclass(frozen=True)
-class Patch:
-    """A change to one module, made right after its import. Several may share a name.
-
-    `plan` changes nothing. It returns the edits (none where they are not needed), or raises
-    Mismatch.
-    """
-
-    name: str
-    module: str
-    plan: Callable[[ModuleType], Sequence[Edit]]
-    forks_only: bool = True
-
-
-def fork_on_path() -> bool:
-    """Whether `megatron` is a Megatron-DeepSpeed checkout, as opposed to megatron-core."""
-    loaded = sys.modules.get("megatron")
-    spec = loaded.__spec__ if loaded else importlib.util.find_spec("megatron")
-    return bool(spec and spec.origin and Path(spec.origin).with_name("fused_kernels").is_dir())
-
-
-@dataclasses.dataclass(frozen=True)
-class StandIn:
-    """A module supplied on import, where `offered` agrees and, unless it `shadows`, none exists."""
-
-    name: str
-    module: str
-    contents: Callable[[], Mapping[str, object]]
-    offered: Callable[[], bool] = fork_on_path
-    shadows: bool = False
-
-
-@dataclasses.dataclass
-class Record:
-    """Patch names, by what the user asked for and by what came of it in this process."""
-
-    disabled: set[str] = dataclasses.field(default_factory=set)
-    enabled: set[str] = dataclasses.field(default_factory=set)
-    off: set[str] = dataclasses.field(default_factory=set)
-    applied: set[str] = dataclasses.field(default_factory=set)
-    refused: dict[str, str] = dataclasses.field(default_factory=dict)
-    in_worker: bool = False  # of a DataLoader, whose parent has said all there is to say
-
-
-record = Record()
-
-
-def apply(patch: Patch, module: ModuleType) -> None:
-    if patch.name in record.off or (patch.forks_only and not fork_on_path()):
-        return
-    try:
-        edits = patch.plan(module)
-    except (Mismatch, AttributeError) as error:
-        record.refused[patch.name] = str(error)
-        warn(f"{patch.name} is not applied: {error}")
-        return
-    for edit in edits:
-        setattr(*edit)
-    if edits:
-        record.applied.add(patch.name)
-
-
-def loader_for(stand_in: StandIn, real_one_exists: bool) -> SupplyingLoader | None:
-    if stand_in.name in record.off or (real_one_exists and not stand_in.shadows):
-        return None
-
-    def contents() -> Mapping[str, object]:
-        record.applied.add(stand_in.name)
-        return stand_in.contents()
-
-    return SupplyingLoader(contents) if stand_in.offered() else None
-
-
-def replace(owner: object, attribute: str, value: object) -> Edit:
-    """An edit of something that must already be there."""
-    getattr(owner, attribute)
-    return Edit(owner, attribute, value)
-
-
-def wrap(owner: object, attribute: str, wrapper: Callable[..., Any]) -> Edit:
-    """An edit that calls `wrapper(original, ...)` in place of a function or method."""
-    original = getattr(owner, attribute)
-
-    @functools.wraps(original)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
-
-    return Edit(owner, attribute, wrapped)
-
-
-def after_init(cls: type, finish: Callable[[Any], None]) -> Edit:
-    """An edit that calls `finish` on each new instance."""
-
-    def construct(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
-        original(self, *args, **kwargs)
-        finish(self)
-
-    return wrap(cls, "__init__", construct)
-
-
-def source_of(code: Any) -> str:
-    """The source without its comments and white space, so that formatting does not matter."""
-    try:
-        return re.sub(r"#.*|\\\n|\s", "", inspect.getsource(code))
-    except (OSError, TypeError) as error:
-        raise Mismatch(f"the source of {_label(code)} cannot be read") from error
-
-
-def contains(code: Any, *phrases: str) -> bool:
-    source = source_of(code)
-    return all(phrase.replace(" ", "") in source for phrase in phrases)
-
-
-def expect(code: Any, *phrases: str) -> None:
-    for phrase in phrases:
-        if not contains(code, phrase):
-            raise Mismatch(f"{_label(code)} does not contain `{phrase}`")
-
-
-def expect_parameters(function: Callable[..., Any], *accepted: str) -> None:
-    """Each of `accepted` is a whole parameter list, such as "self, input"."""
-    found = ", ".join(inspect.signature(function).parameters)
-    if found not in accepted:
-        raise Mismatch(f"{_label(function)} takes ({found}), not ({accepted[0]})")
-
-
-def _label(code: Any) -> str:
-    return str(getattr(code, "__qualname__", None) or getattr(code, "__name__", code))
-
-
-def is_first_rank() -> bool:
-    return dist.get_rank() == 0 if dist.is_initialized() else os.environ.get("RANK", "0") == "0"
-
-
-@functools.cache
-def warn(message: str) -> None:
-    """Once a message, and from one rank only."""
-    if is_first_rank() and not record.in_worker:
-        warnings.warn(f"megatron-kernels: {message}", stacklevel=2)
+__all__ = [
+    "Edit",
+    "Mismatch",
+    "Patch",
+    "StandIn",
+    "after_init",
+    "apply",
+    "contains",
+    "expect",
+    "expect_known",
+    "expect_parameters",
+    "fork_on_path",
+    "is_first_rank",
+    "is_known",
+    "loader_for",
+    "record",
+    "replace",
+    "source_of",
+    "swapped",
+    "warn",
+    "wrap",
+]

@@ -1,0 +1,74 @@
+"""Which Megatron `import megatron` would find."""
+
+import importlib.util
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Fork(NamedTuple):
+    """Told by a file under megatron/ that has a phrase."""
+
+    name: str
+    file: str
+    phrase: str = ""
+
+
+# A fork comes before the one that it was forked from, whose files it also has.
+FORKS = (
+    Fork("argonne-lcf", "training_log_alcf.py"),
+    Fork("deepspeedai", "core/sequence_parallel/cross_entropy.py"),
+    Fork("TurkuNLP", "arguments.py", "--no-layer-norm-fusion"),
+    Fork("bigscience-workshop", "model/glu_activations.py"),
+)
+
+
+def folders() -> list[Path]:
+    """Of the `megatron` package. megatron-core makes it a namespace, which may have several."""
+    loaded = sys.modules.get("megatron")
+    spec = loaded.__spec__ if loaded else importlib.util.find_spec("megatron")
+    return [Path(folder) for folder in (spec and spec.submodule_search_locations) or ()]
+
+
+def fork_on_path() -> bool:
+    """Whether `megatron` is laid out as a Megatron-DeepSpeed checkout, known or not."""
+    return any((f / "__init__.py").is_file() and (f / "fused_kernels").is_dir() for f in folders())
+
+
+def current() -> Fork | None:
+    if not fork_on_path():
+        return None
+    (folder,) = folders()
+    for fork in FORKS:
+        file = folder / fork.file
+        if file.is_file() and fork.phrase.encode() in file.read_bytes():
+            return fork
+    return None
+
+
+def name() -> str:
+    if fork := current():
+        return f"{fork.name}/Megatron-DeepSpeed"
+    return "not one that is known" if unknown_checkout() else "megatron-core"
+
+
+def unknown_checkout() -> str | None:
+    """For a checkout that is no known fork: what was found, and what is done with it."""
+    if current():
+        return None
+    known = ", ".join(fork.name for fork in FORKS)
+    if fork_on_path():
+        return (
+            f"{folders()[0]} is not a fork that this package knows ({known}). Only code that is "
+            "the same as in one of those is replaced; check with `megatron-kernels verify`"
+        )
+    for folder in folders():
+        others = [p.name for p in sorted(folder.glob("*")) if (p / "__init__.py").is_file()]
+        if left := [f"megatron.{other}" for other in others if other != "core"]:
+            legacy = (folder / "legacy/fused_kernels").is_dir()
+            found = "has megatron/legacy/fused_kernels, as Megatron-LM does, and " * legacy
+            return (
+                f"{folder} {found}is not a fork that this package knows ({known}). Only "
+                f"megatron.core gets the kernels. Left as they are: {', '.join(left)}"
+            )
+    return None

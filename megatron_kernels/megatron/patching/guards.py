@@ -1,0 +1,92 @@
+"""What a patch checks before it changes anything. Each `expect` raises Mismatch.
+
+People edit their forks. A patch that replaces a computation must therefore use `expect_known`.
+The other checks are for one that only wraps a call, or supplies something that is missing.
+"""
+
+import contextlib
+import inspect
+import json
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from megatron_kernels.megatron import forks
+from megatron_kernels.megatron.patching.fingerprints import fingerprint
+
+KNOWN_CODE = Path(__file__).with_name("known_code.json")
+# By "module:name", each fingerprint and who has that code. tools/known_code.py writes it.
+known: dict[str, dict[str, str]] = json.loads(KNOWN_CODE.read_bytes())
+_trusting = False
+
+
+class Mismatch(Exception):
+    """The code to patch is not what the patch was written for."""
+
+
+class Edited(Mismatch):
+    """It is there, but may compute something else."""
+
+
+@contextlib.contextmanager
+def trusting(trusted: bool) -> Iterator[None]:
+    """Inside, edited code passes for known if `trusted`."""
+    global _trusting
+    _trusting = trusted
+    try:
+        yield
+    finally:
+        _trusting = False
+
+
+def expect_known(module: ModuleType | str, *names: str) -> None:
+    """Each of `names`, such as "RMSNorm.forward", is code that the patch was written against."""
+    module = module if isinstance(module, str) else module.__name__
+    for name in names:
+        found = fingerprint(forks.folders(), module, name)
+        if found is None:
+            raise Mismatch(f"the source of {module} has no {name}")
+        if found not in known.get(f"{module}:{name}", ()) and not _trusting:
+            raise Edited(
+                f"{name} in {module} has been edited, or is of a version that is not known"
+            )
+
+
+def is_known(module: ModuleType | str, *names: str) -> bool:
+    try:
+        expect_known(module, *names)
+    except Mismatch:
+        return False
+    return True
+
+
+def source_of(code: Any) -> str:
+    """The source without its comments and white space, so that formatting does not matter."""
+    try:
+        return re.sub(r"#.*|\\\n|\s", "", inspect.getsource(code))
+    except (OSError, TypeError) as error:
+        raise Mismatch(f"the source of {_label(code)} cannot be read") from error
+
+
+def contains(code: Any, *phrases: str) -> bool:
+    source = source_of(code)
+    return all(phrase.replace(" ", "") in source for phrase in phrases)
+
+
+def expect(code: Any, *phrases: str) -> None:
+    for phrase in phrases:
+        if not contains(code, phrase):
+            raise Mismatch(f"{_label(code)} does not contain `{phrase}`")
+
+
+def expect_parameters(function: Callable[..., Any], *accepted: str) -> None:
+    """Each of `accepted` is a whole parameter list, such as "self, input"."""
+    found = ", ".join(inspect.signature(function).parameters)
+    if found not in accepted:
+        raise Mismatch(f"{_label(function)} takes ({found}), not ({accepted[0]})")
+
+
+def _label(code: Any) -> str:
+    return str(getattr(code, "__qualname__", None) or getattr(code, "__name__", code))

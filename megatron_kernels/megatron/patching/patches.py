@@ -1,0 +1,143 @@
+"""What a patch is, how one is applied whole or not at all, and the record of what happened."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from megatron_kernels.megatron.forks import fork_on_path
+from megatron_kernels.megatron.patching import guards
+from megatron_kernels.megatron.patching.importing import SupplyingLoader
+
+
+class Edit(NamedTuple):
+    owner: object
+    attribute: str
+    value: object
+
+
+@dataclasses.dataclass(frozen=True)
+class Patch:
+    """A change to one module, made right after its import. Several may share a name.
+
+    `plan` changes nothing. It returns the edits (none where they are not needed), or raises
+    Mismatch.
+    """
+
+    name: str
+    module: str
+    plan: Callable[[ModuleType], Sequence[Edit]]
+    forks_only: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class StandIn:
+    """A module supplied on import, where `offered` agrees and, unless it `shadows`, none exists."""
+
+    name: str
+    module: str
+    contents: Callable[[], Mapping[str, object]]
+    offered: Callable[[], bool] = fork_on_path
+    shadows: bool = False
+
+
+@dataclasses.dataclass
+class Record:
+    """Patch names, by what the user asked for and by what came of it in this process."""
+
+    disabled: set[str] = dataclasses.field(default_factory=set)
+    enabled: set[str] = dataclasses.field(default_factory=set)
+    trusted: set[str] = dataclasses.field(default_factory=set)
+    off: set[str] = dataclasses.field(default_factory=set)
+    applied: set[str] = dataclasses.field(default_factory=set)
+    refused: dict[str, str] = dataclasses.field(default_factory=dict)
+    in_worker: bool = False  # of a DataLoader, whose parent has said all there is to say
+
+
+record = Record()
+
+
+def apply(patch: Patch, module: ModuleType) -> None:
+    if patch.name in record.off or (patch.forks_only and not fork_on_path()):
+        return
+    try:
+        with guards.trusting(patch.name in record.trusted):
+            edits = patch.plan(module)
+    except (guards.Mismatch, AttributeError) as error:
+        record.refused[patch.name] = str(error)
+        remedy = (
+            f". That code runs as it is, not fused. If `megatron-kernels verify --trust "
+            f"{patch.name}` passes, give `run` that option too"
+        )
+        warn(f"{patch.name} is not applied: {error}{remedy * isinstance(error, guards.Edited)}")
+        return
+    for edit in edits:
+        setattr(*edit)
+    if edits:
+        record.applied.add(patch.name)
+
+
+def loader_for(stand_in: StandIn, real_one_exists: bool) -> SupplyingLoader | None:
+    if stand_in.name in record.off or (real_one_exists and not stand_in.shadows):
+        return None
+
+    def contents() -> Mapping[str, object]:
+        record.applied.add(stand_in.name)
+        return stand_in.contents()
+
+    return SupplyingLoader(contents) if stand_in.offered() else None
+
+
+def replace(owner: object, attribute: str, value: object) -> Edit:
+    """An edit of something that must already be there."""
+    getattr(owner, attribute)
+    return Edit(owner, attribute, value)
+
+
+def wrap(owner: object, attribute: str, wrapper: Callable[..., Any]) -> Edit:
+    """An edit that calls `wrapper(original, ...)` in place of a function or method."""
+    original = getattr(owner, attribute)
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    return Edit(owner, attribute, wrapped)
+
+
+def after_init(cls: type, finish: Callable[[Any], None]) -> Edit:
+    """An edit that calls `finish` on each new instance."""
+
+    def construct(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        finish(self)
+
+    return wrap(cls, "__init__", construct)
+
+
+@contextlib.contextmanager
+def swapped(names: dict[str, Any], **values: object) -> Iterator[None]:
+    """Gives other values to some of a module's or object's `vars`, for a while."""
+    before = {name: names[name] for name in values}
+    names.update(values)
+    try:
+        yield
+    finally:
+        names.update(before)
+
+
+def is_first_rank() -> bool:
+    return dist.get_rank() == 0 if dist.is_initialized() else os.environ.get("RANK", "0") == "0"
+
+
+@functools.cache
+def warn(message: str) -> None:
+    """Once a message, and from one rank only."""
+    if is_first_rank() and not record.in_worker:
+        warnings.warn(f"megatron-kernels: {message}", stacklevel=2)
