@@ -1,17 +1,19 @@
-"""Environment variables, read as people type them and never written.
+"""Environment variables, read as people type them.
 
 Nothing is remembered here, and an empty value counts as unset.
 """
 
+import contextlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from megatron_kernels.errors import SettingError
 
 BACKEND = "MEGATRON_KERNELS_BACKEND"
 CACHE = "MEGATRON_KERNELS_CACHE"
+DEBUG = "MEGATRON_KERNELS_DEBUG"
 NO_JIT = "MEGATRON_KERNELS_NO_JIT"
 SANITIZE = "MEGATRON_KERNELS_SANITIZE"
 SUB_GROUP = "MEGATRON_KERNELS_SUB_GROUP"
@@ -20,9 +22,11 @@ TOOLCHAINS = "MEGATRON_KERNELS_TOOLCHAINS"
 
 # What `info` shows and docs/settings.md describes: our variables, then other tools'.
 NAMES = (
-    *(BACKEND, CACHE, NO_JIT, SANITIZE, SUB_GROUP, TIMEOUT, TOOLCHAINS),
+    *(BACKEND, CACHE, DEBUG, NO_JIT, SANITIZE, SUB_GROUP, TIMEOUT, TOOLCHAINS),
     *("MEGATRON_KERNELS_DISABLE", "MEGATRON_KERNELS_ENABLE"),
     *("CUDA_HOME", "CUDA_PATH", "ROCM_HOME", "ROCM_PATH", "HIP_CLANG_PATH", "CXX", "MAX_JOBS"),
+    *("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "CCC_OVERRIDE_OPTIONS", "HIP_DEVICE_LIB_PATH"),
+    *("ICPXCFG", "__INTEL_PRE_CFLAGS", "__INTEL_POST_CFLAGS"),
     *("TORCH_CUDA_ARCH_LIST", "PYTORCH_ROCM_ARCH", "TORCH_XPU_ARCH_LIST"),
     *("XDG_CACHE_HOME", "XDG_DATA_HOME", "TMPDIR"),
 )
@@ -95,15 +99,31 @@ def timeout() -> int:
     return count(TIMEOUT, 300)
 
 
+def debug() -> bool:
+    if flag(DEBUG) and flag(NO_JIT):
+        raise SettingError(f"{DEBUG} compiles every kernel anew, and {NO_JIT} none; unset one")
+    return flag(DEBUG)
+
+
+@contextlib.contextmanager
+def ignoring(name: str) -> Iterator[None]:
+    value = os.environ.pop(name, None)
+    try:
+        yield
+    finally:
+        if value is not None:
+            os.environ[name] = value
+
+
 def problems() -> list[str]:
     """What is wrong with the values that a job would read only once it has to compile."""
     found = []
-    for read in (lambda: flag(NO_JIT), lambda: flag(SANITIZE), max_jobs, sub_group, timeout):
+    for read in (lambda: flag(NO_JIT), lambda: flag(SANITIZE), debug, max_jobs, sub_group, timeout):
         try:
             read()
         except SettingError as error:
             found.append(str(error))
-    return found
+    return list(dict.fromkeys(found))
 
 
 def _xdg(name: str, default: str, setting: str) -> Path:

@@ -42,7 +42,7 @@ FLAGS = {
     "info": "--json",
     "test": "--backend --ops --json --quick --timeout",
     "bench": "--backend --ops --json --dtype --width --peers --mib --plot --tune",
-    "build": "--backend --ops --json --arch --dtype --width",
+    "build": "--backend --ops --json --arch --dtype --width --kernel",
     "run": "--attention --workers --disable --enable",
     "cache": "--clear --tuning --json",
 }

@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from typing import Any, ClassVar, Literal
 import torch
 
 from megatron_kernels import jit, settings
+from megatron_kernels.backends import environment
 from megatron_kernels.errors import SettingError
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -55,6 +57,8 @@ class Backend:
     source_suffix: ClassVar[str] = ".cpp"
     include_path: ClassVar[tuple[str, ...]] = (".",)
     link_flags: ClassVar[tuple[str, ...]] = ("-shared",)
+    line_info_flags: ClassVar[tuple[str, ...]] = ("-gline-tables-only",)
+    option_variables: ClassVar[tuple[str, ...]] = ()  # see environment.py
     arch_setting: ClassVar[str] = ""  # the variable that lists architectures for torch
     arch_example: ClassVar[str] = ""
     launch_remedies: ClassVar[Mapping[str, str]] = {}  # by a pattern in the runtime's message
@@ -93,6 +97,10 @@ class Backend:
     def flags(self, target: Target) -> list[str]:
         """The flags that are the same on every machine."""
         raise self._compiles_nothing()
+
+    def variables(self) -> dict[str, str]:
+        """What the environment adds to those flags."""
+        return environment.values(self.option_variables)
 
     def runtime_version(self) -> str:
         """Of the vendor runtime that torch brings; libraries are kept apart by it."""
@@ -156,14 +164,13 @@ class Backend:
         self, specs: Sequence[KernelSpec], target: Target, progress: jit.Progress | None = None
     ) -> list[Path]:
         """The library of each spec. Those not in the cache are compiled in parallel."""
-        sources = [jit.Source(spec.label, self.source(spec)) for spec in specs]
-        return jit.build(self._recipe(target), sources, progress)
+        return jit.build(self._recipe(target), list(map(self._jit_source, specs)), progress)
 
     def load(self, spec: KernelSpec, target: Target) -> ctypes.CDLL:
         library = self._libraries.get((spec, target))
         if library is None:
             self.prepare_runtime()
-            library = jit.load(self._recipe(target), jit.Source(spec.label, self.source(spec)))
+            library = jit.load(self._recipe(target), self._jit_source(spec))
             # Racing threads all keep the first. A mutex here could be forked while it is held.
             library = self._libraries.setdefault((spec, target), library)
         return library
@@ -174,16 +181,30 @@ class Backend:
                 return f"{text.rstrip('. ')}. {remedy}"
         return text
 
+    def _jit_source(self, spec: KernelSpec) -> jit.Source:
+        return jit.Source(spec.label, self.source(spec), spec.problem)
+
     def _recipe(self, target: Target) -> jit.Recipe:
+        line_info = self.line_info_flags if settings.debug() else ()
+        variables = self.variables()
+        # The shell that builds may lack what a job's script has set.
+        in_key = variables | environment.values([settings.SUB_GROUP, settings.SANITIZE])
+        build_command = [
+            *(f"{name}={shlex.quote(value)}" for name, value in in_key.items()),
+            f"megatron-kernels build --backend {self.name} --arch {target.arch} --kernel",
+        ]
         return jit.Recipe(
             target=f"{self.name}-{target.arch}",
             headers=self._headers,
             suffix=self.source_suffix,
-            flags=(*self.flags(target), "-std=c++17", f"-DMK_LANES={target.lanes}"),
+            flags=(*self.flags(target), *line_info, "-std=c++17", f"-DMK_LANES={target.lanes}"),
             link_flags=self.link_flags,
             find_compiler=lambda: self.find_compiler(target),
             check_compiler=self.check_compiler,
             runtime=self.runtime_version(),
+            variables=variables,
+            hidden_variables=environment.HIDDEN,
+            build_command=" ".join(build_command),
         )
 
     def _compiles_nothing(self) -> SettingError:

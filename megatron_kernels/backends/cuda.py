@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import torch
 
 from megatron_kernels import jit, settings
-from megatron_kernels.backends import host
+from megatron_kernels.backends import environment, host
 from megatron_kernels.backends.base import Backend, Target
 from megatron_kernels.errors import BuildError, SettingError
 
@@ -19,6 +19,8 @@ _SHARED_KIB = {
     **{70: 96, 72: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99},
     **{90: 227, 100: 227, 101: 227, 103: 227, 110: 227, 120: 99, 121: 99},
 }
+# Unless nvvm and crt are named, pip takes their newest releases, whose output ptxas refuses.
+_WHEELS = "nvcc,nvvm,crt,cccl,cudart"
 # The names that TORCH_CUDA_ARCH_LIST accepts.
 _FAMILIES = {
     "pascal": (60, 61),
@@ -79,6 +81,8 @@ class CudaBackend(TorchCudaBackend):
     source_suffix = ".cu"
     # With a runtime of its own, a library works beside a torch built for any other CUDA version.
     link_flags = ("-shared", "-cudart=static", "-Xlinker=--exclude-libs=ALL,--strip-all")
+    line_info_flags = ("-lineinfo",)
+    option_variables = environment.NVCC_OPTIONS
     arch_setting = "TORCH_CUDA_ARCH_LIST"
     arch_example = "sm_90"
     launch_remedies: ClassVar = {
@@ -129,13 +133,16 @@ class CudaBackend(TorchCudaBackend):
         cxx = [program for program in programs if program][-1]
         # NVIDIA's wheels have lib/ where nvcc looks for lib64/.
         lib = nvcc.resolve().parents[1] / "lib"
+        remedy = (
+            f"Set CUDA_HOME to a CUDA toolkit that supports {target.arch}, "
+            f"and CXX to a host compiler that the toolkit accepts (it is now {cxx})."
+        )
+        if nvcc.match("nvidia/cu*/bin/nvcc"):
+            remedy += f" This nvcc is from pip, where its parts can differ: {_how_to_get_nvcc()}."
         return jit.Compiler(
             command=(str(nvcc), "-ccbin", str(cxx)),
             link_flags=(f"-L{lib}",) if (lib / "libcudart_static.a").exists() else (),
-            remedy=(
-                f"Set CUDA_HOME to a CUDA toolkit that supports {target.arch}, "
-                f"and CXX to a host compiler that the toolkit accepts (it is now {cxx})."
-            ),
+            remedy=remedy,
         )
 
     def check_compiler(self, compiler: jit.Compiler) -> None:
@@ -168,8 +175,18 @@ def _find_nvcc() -> Path:
         ]
     )
     if nvcc is None:
-        raise BuildError(
-            "nvcc was not found. Install the CUDA toolkit and set CUDA_HOME, or for CUDA 13 run "
-            "`pip install 'cuda-toolkit[nvcc,cccl,cudart]==13.0.*'`"
-        )
+        raise BuildError(f"nvcc was not found. {_how_to_get_nvcc()}")
     return nvcc
+
+
+def _how_to_get_nvcc() -> str:
+    version = torch.version.cuda or "13.0"
+    if int(version.partition(".")[0]) < 13:
+        return (
+            f"Install a CUDA {version} toolkit, or load its module, and set CUDA_HOME. "
+            "pip has nvcc only for a torch that is built for CUDA 13 or later"
+        )
+    return (
+        f"Run `pip install 'cuda-toolkit[{_WHEELS}]=={version}.*'`, "
+        "or set CUDA_HOME to a CUDA toolkit"
+    )

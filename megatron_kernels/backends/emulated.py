@@ -20,6 +20,7 @@ _SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g"
 class EmulatedBackend(Backend):
     emulated = True
     include_path = (".", "emulator")
+    line_info_flags = ("-g",)
     gpu: ClassVar[Target]
 
     def device_name(self, device: torch.device) -> str:
@@ -43,6 +44,10 @@ class EmulatedBackend(Backend):
             f"-DMK_EMULATED_SHARED_BYTES={target.shared_bytes}",
             *(_SANITIZERS if settings.flag(settings.SANITIZE) else ()),
         ]
+
+    def variables(self) -> dict[str, str]:
+        cxx = settings.text("CXX")
+        return {"CXX": cxx} if re.search(r"\s-", cxx) else {}  # as in `g++ -O0`
 
     def find_compiler(self, target: Target) -> jit.Compiler:
         # Under a preloaded ASan the compiler itself is slow, and fails on its own leaks.

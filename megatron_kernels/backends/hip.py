@@ -10,7 +10,7 @@ from typing import ClassVar
 import torch
 
 from megatron_kernels import jit, settings
-from megatron_kernels.backends import host
+from megatron_kernels.backends import environment, host
 from megatron_kernels.backends.base import Target
 from megatron_kernels.backends.cuda import TorchCudaBackend
 from megatron_kernels.errors import BuildError, SettingError
@@ -38,6 +38,7 @@ class HipBackend(TorchCudaBackend):
     # The library binds to torch's HIP runtime when it is loaded. A second runtime in the process
     # would not know torch's streams.
     link_flags = ("-shared", "-no-hip-rt")
+    option_variables = environment.CLANG_OPTIONS
     arch_setting = "PYTORCH_ROCM_ARCH"
     arch_example = "gfx90a"
     launch_remedies: ClassVar = {
@@ -86,7 +87,8 @@ class HipBackend(TorchCudaBackend):
         for root in searched:
             clang = host.first_program([named_clang, *(root / place for place in _CLANG)])
             if clang and (root / "include/hip/hip_runtime.h").is_file():
-                bitcode = [root / place for place in _BITCODE if (root / place).is_dir()]
+                places = [*(root / p for p in _BITCODE), settings.path("HIP_DEVICE_LIB_PATH")]
+                bitcode = [place for place in places if place and place.is_dir()]
                 return jit.Compiler(
                     command=(
                         str(clang),
@@ -98,7 +100,8 @@ class HipBackend(TorchCudaBackend):
                 )
         raise BuildError(
             f"no ROCm with clang++ and the HIP headers is in {', '.join(map(str, searched))}. "
-            "Set ROCM_PATH to one, or run `tools/install_toolchains.sh hip`"
+            "Set ROCM_PATH to one, load your system's rocm module, or use a container that has "
+            "ROCm's compiler"
         )
 
     def prepare_runtime(self) -> None:

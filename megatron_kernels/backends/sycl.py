@@ -11,13 +11,17 @@ from typing import Any, ClassVar
 import torch
 
 from megatron_kernels import jit, settings
-from megatron_kernels.backends import host
+from megatron_kernels.backends import environment, host
 from megatron_kernels.backends.base import Backend, Target
 from megatron_kernels.errors import BuildError, SettingError
 
 # Max GPUs get machine code. The others share SPIR-V, which their driver compiles.
 _MAX, _PORTABLE = "pvc", "spir64"
 _OTHER_GPUS = r"(xe\d?|dg2|acm|ats|arl|bmg|lnl|mtl|ptl|wcl|nvl|cri)\b.*"
+_CPU_RUNTIME = (
+    "Install oneAPI's compiler with its OpenCL CPU runtime (on conda-forge, dpcpp_linux-64 and "
+    "intel-opencl-rt), and put its icpx on PATH"
+)
 
 
 @cache
@@ -39,6 +43,7 @@ class IcpxBackend(Backend):
     # torch brings libsycl, but not Intel's math libraries. There is no run path: a library must
     # bind to the SYCL runtime that is already loaded.
     link_flags = ("-shared", "-static-intel")
+    option_variables = environment.ICPX_OPTIONS
 
     def target(self, device: torch.device) -> Target:
         return intel_target(super().target(device).arch, settings.sub_group())
@@ -150,8 +155,8 @@ class SyclCpuBackend(IcpxBackend):
     name = "sycl-cpu"
     launch_remedies: ClassVar = {
         "no device of requested type": (
-            "Intel's OpenCL CPU runtime did not load. Run `tools/install_toolchains.sh sycl`, "
-            "and unset ONEAPI_DEVICE_SELECTOR."
+            f"Intel's OpenCL CPU runtime did not load. {_CPU_RUNTIME}. "
+            "Unset ONEAPI_DEVICE_SELECTOR."
         ),
     }
 
@@ -172,7 +177,7 @@ class SyclCpuBackend(IcpxBackend):
     def find_compiler(self, target: Target) -> jit.Compiler:
         return jit.Compiler(
             command=(str(_find_icpx()),),
-            remedy="Run `tools/install_toolchains.sh sycl` for an icpx that is known to work.",
+            remedy="Put another icpx first on PATH; that of oneAPI 2025.3 is known to work.",
         )
 
     def prepare_runtime(self) -> None:
@@ -184,9 +189,7 @@ class SyclCpuBackend(IcpxBackend):
             if host.loaded_library("libsycl") is None:
                 ctypes.CDLL(str(_lib_folder(_find_icpx()) / "libsycl.so"))
         except OSError as error:
-            raise BuildError(
-                f"cannot load the SYCL runtime: {error}. Run `tools/install_toolchains.sh sycl`"
-            ) from None
+            raise BuildError(f"cannot load the SYCL runtime: {error}. {_CPU_RUNTIME}") from None
 
 
 def _torch_runtime() -> Path | None:
@@ -207,8 +210,8 @@ def _find_icpx() -> Path:
     icpx = host.first_program([host.which("icpx"), settings.toolchains_folder() / "sycl/bin/icpx"])
     if icpx is None:
         raise BuildError(
-            "icpx was not found. Put oneAPI's compiler on PATH (source its setvars.sh, or load "
-            "its module), or run `tools/install_toolchains.sh sycl`"
+            "icpx was not found. Install oneAPI's DPC++ compiler and put it on PATH: source its "
+            "setvars.sh, or load its module"
         )
     return icpx
 

@@ -30,6 +30,18 @@ class Finding(NamedTuple):
     def passed(self) -> bool:
         return self.error <= self.bound
 
+    def __str__(self) -> str:
+        if not self.bound:
+            return self.tensor
+        verdict = "within" if self.passed else "above"
+        return f"{self.tensor} has error {self.error:.2e}, {verdict} {self.bound:.2e}"
+
+
+class _Expected(NamedTuple):
+    tensor: str
+    exact: Tensor
+    bound: float
+
 
 def row_error(actual: Tensor, exact: Tensor) -> float:
     """The largest error, as a fraction of the largest magnitude in its row.
@@ -58,35 +70,66 @@ def check(
     grads: Sequence[Tensor] | None = None,
 ) -> list[Finding]:
     """Runs a case forward and backward, and judges each output and gradient."""
-    make = case.maker(device, seed)
-    inputs = inputs or case.workload.inputs(make)
-    backend = backend_for(device)
-    launches = _launches(backend.name)
-    with _seeded(device, seed), _poisoned():
-        outputs = case.forward(inputs)
-        grads = grads or [make.normal(tuple(y.shape), y.dtype) for y in outputs]
-        given = [t.detach().clone() for t in (*inputs.values(), *grads)]
-        actual = [*outputs, *torch.autograd.grad(outputs, list(trainable(inputs).values()), grads)]
-    with _seeded(device, seed):
-        bits = dropout.draw_seed("p", DROPOUT_P * case.workload.drops, device)
+    return Checker(case, device, seed, inputs, grads).check()
 
-    exact = _reference(case, inputs, grads, bits, exact=True)
-    eager = _reference(case, inputs, grads, bits, exact=False)
-    names = [*["y", "total"][: len(outputs)], *(f"d{name}" for name in trainable(inputs))]
-    findings = []
-    for name, ours, theirs, truth in zip(names, actual, eager, exact, strict=True):
-        ours, floor = ours.detach(), rounding_floor(ours.dtype)
-        if case.workload.name.endswith("from_output") and name != "y":
-            # These start from the rounded y: that error is given up, on top of eager's own.
-            floor += 2 * rounding_floor(outputs[0].dtype)
-        bound = max(2 * row_error(theirs.to(ours.dtype), truth), floor)
-        findings.append(Finding(name, row_error(ours, truth), bound))
 
-    if not all(map(torch.equal, given, (*inputs.values(), *grads))):
-        findings.append(Finding("an input was modified", math.inf, 0))
-    if backend.compiled and all(case.shape) and _launches(backend.name) < launches + 2:
-        findings.append(Finding(f"no {backend.name} kernel ran", math.inf, 0))
-    return findings
+class Checker:
+    """Judges a case as often as it is asked, as for each schedule, against one reference."""
+
+    def __init__(
+        self,
+        case: Case,
+        device: torch.device,
+        seed: int = 0,
+        inputs: Inputs | None = None,
+        grads: Sequence[Tensor] | None = None,
+    ) -> None:
+        self._case, self._device, self._seed = case, device, seed
+        self._make = case.maker(device, seed)
+        self._inputs = inputs or case.workload.inputs(self._make)
+        self._grads = grads or []
+        self._expected: list[_Expected] = []
+
+    def check(self) -> list[Finding]:
+        case, inputs, backend = self._case, self._inputs, backend_for(self._device)
+        launches = _launches(backend.name)
+        with seeded(self._device, self._seed), _poisoned():
+            outputs = case.forward(inputs)
+            self._grads = self._grads or [self._make.normal(y.shape, y.dtype) for y in outputs]
+            given = [tensor.detach() for tensor in (*inputs.values(), *self._grads)]
+            copies = [tensor.clone() for tensor in given]
+            gradients = torch.autograd.grad(outputs, list(trainable(inputs).values()), self._grads)
+        actual = [tensor.detach() for tensor in (*outputs, *gradients)]
+
+        findings = []
+        if not all(map(torch.equal, given, copies)):
+            findings.append(Finding("an input was modified", math.inf, 0))
+            for tensor, copy in zip(given, copies, strict=True):  # for the next check
+                tensor.copy_(copy)
+        if backend.compiled and all(case.shape) and _launches(backend.name) < launches + 2:
+            findings.append(Finding(f"no {backend.name} kernel ran", math.inf, 0))
+        self._expected = self._expected or self._expect([tensor.dtype for tensor in actual])
+        return [
+            Finding(name, row_error(ours, truth), bound)
+            for ours, (name, truth, bound) in zip(actual, self._expected, strict=True)
+        ] + findings
+
+    def _expect(self, dtypes: Sequence[torch.dtype]) -> list[_Expected]:
+        case, inputs, grads = self._case, self._inputs, self._grads
+        with seeded(self._device, self._seed):
+            bits = dropout.draw_seed("p", DROPOUT_P * case.workload.drops, self._device)
+        exact = _reference(case, inputs, grads, bits, exact=True)
+        eager = _reference(case, inputs, grads, bits, exact=False)
+        names = [*["y", "total"][: len(grads)], *(f"d{name}" for name in trainable(inputs))]
+        expected = []
+        for name, dtype, theirs, truth in zip(names, dtypes, eager, exact, strict=True):
+            floor = rounding_floor(dtype)
+            if case.workload.name.endswith("from_output") and name != "y":
+                # These start from the rounded y: that error is given up, on top of eager's own.
+                floor += 2 * rounding_floor(dtypes[0])
+            bound = max(2 * row_error(theirs.to(dtype), truth), floor)
+            expected.append(_Expected(name, truth, bound))
+        return expected
 
 
 def worst(findings: Sequence[Finding]) -> Finding:
@@ -119,7 +162,7 @@ def _launches(backend: str) -> int:
 
 
 @contextlib.contextmanager
-def _seeded(device: torch.device, seed: int) -> Iterator[None]:
+def seeded(device: torch.device, seed: int) -> Iterator[None]:
     """Seeds the device's generator, and afterwards puts it back."""
     if device.type == "cpu":
         generator = torch.default_generator

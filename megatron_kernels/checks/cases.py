@@ -1,5 +1,6 @@
 """A case is a workload at one shape and dtype. The commands use these lists of them."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -59,7 +60,21 @@ def record(cases: Iterable[Case], backend: Backend, target: Target) -> prebuild.
 
 
 def mixes(workload: Workload, dtypes: Sequence[torch.dtype]) -> list[Dtypes]:
-    """Each dtype alone, and the mixes of training: fp32 parameters, and an fp32 residual stream."""
+    """Those of `training_mixes`, and if fp32 is in `dtypes`, every mix of it with each other one.
+
+    Autocast, and the forks' options for fp32, can widen any tensor of a call and leave the rest.
+    """
+    found = training_mixes(workload, dtypes)
+    if _FP32 in dtypes:
+        for half in dtypes:
+            for x, parameters, other in itertools.product([half, _FP32], repeat=3):
+                parameters = parameters if "parameters" in workload.mixes else x
+                found.append(Dtypes(x, parameters, other if "other" in workload.mixes else x))
+    return list(dict.fromkeys(found))
+
+
+def training_mixes(workload: Workload, dtypes: Sequence[torch.dtype]) -> list[Dtypes]:
+    """Each dtype alone, and the common mixes: fp32 parameters, and an fp32 residual stream."""
     found = [Dtypes.all(dtype) for dtype in dtypes]
     for half in (dtype for dtype in dtypes if dtype != _FP32):
         if "parameters" in workload.mixes:
@@ -91,5 +106,5 @@ def self_test(workloads: Iterable[Workload] = WORKLOADS.values(), *, quick: bool
         if not quick:
             cases.append(Case(workload, (2, 3, 37, 37), Dtypes.all(_FP16)))
             cases.append(Case(workload, (2, 2, 5, 8192), Dtypes.all(_FP32)))
-            cases.append(Case(workload, (1, 2, 5, 40001), mixes(workload, [_BF16])[-1]))
+            cases.append(Case(workload, (1, 2, 5, 40001), training_mixes(workload, [_BF16])[-1]))
     return cases

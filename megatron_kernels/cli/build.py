@@ -1,19 +1,21 @@
 """Compile kernels into the cache ahead of time. It needs a compiler, but no GPU.
 
-With no options it builds every op, dtype and width, which is over 1500 small libraries.
---ops, --dtype and --width narrow that to what one model needs.
+With no options it builds every op, width and mix of dtypes, which is thousands of small libraries.
+--ops, --dtype and --width narrow that to what one model needs. A job that mixes bf16 with fp32
+activations, as under autocast, needs --dtype bf16,fp32.
 """
 
 import argparse
 
 import torch
 
-from megatron_kernels import backends, jit
-from megatron_kernels.backends import Backend
+from megatron_kernels import backends, jit, settings
+from megatron_kernels.backends import Backend, KernelSpec, Target
 from megatron_kernels.checks import cases
 from megatron_kernels.cli import options
 from megatron_kernels.cli.output import Progress, print_json
 from megatron_kernels.errors import SettingError
+from megatron_kernels.runtime.kernel import Problem
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,25 +23,55 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_list(parser, "--arch", "such as sm_90, gfx90a or pvc (default: the visible GPUs)")
     options.add_list(parser, "--dtype", "some of bf16, fp16, fp32 (default: all)")
     options.add_list(parser, "--width", "the hidden sizes and sequence lengths (default: all)")
+    parser.add_argument(
+        "--kernel",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="NAME",
+        help="just these, as the error about a missing kernel names them",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
-    workloads, widths = options.workloads(args.ops), options.widths(args.width)
-    dtypes = options.dtypes(args.dtype, list(cases.DTYPES))
+    with settings.ignoring(settings.NO_JIT):  # which is for jobs
+        return _build(args)
+
+
+def _build(args: argparse.Namespace) -> int:
     backend = options.backend(args.backend) or _implied(args.arch)
-    built = []
+    root, built = jit.library_root(), []
     for target in backend.build_targets(args.arch):
-        every = cases.every_kernel(workloads, dtypes, target, widths)
-        specs = cases.record(every, backend, target).specs(backend, target)
+        specs = (_named if args.kernel else _of_workloads)(args, backend, target)
         paths = backend.build(specs, target, Progress(f"{backend.name} {target.arch}"))
         built.append({"arch": target.arch, "libraries": paths})
         if not args.json:
-            print(
-                f"{len(paths)} kernels for {backend.name} {target.arch} are in {jit.cache_root()}"
-            )
+            print(f"{len(paths)} kernels for {backend.name} {target.arch} are in {root}")
     if args.json:
-        print_json({"backend": backend.name, "cache": jit.cache_root(), "targets": built})
+        print_json({"backend": backend.name, "cache": root, "targets": built})
     return 0
+
+
+def _of_workloads(args: argparse.Namespace, backend: Backend, target: Target) -> list[KernelSpec]:
+    workloads, widths = options.workloads(args.ops), options.widths(args.width)
+    dtypes = options.dtypes(args.dtype, list(cases.DTYPES))
+    every = cases.every_kernel(workloads, dtypes, target, widths)
+    return cases.record(every, backend, target).specs(backend, target)
+
+
+def _named(args: argparse.Namespace, backend: Backend, target: Target) -> list[KernelSpec]:
+    if args.ops or args.dtype or args.width:
+        raise SettingError("--kernel says it all; leave out --ops, --dtype and --width")
+    specs = []
+    for name in args.kernel:
+        try:
+            specs.append(Problem.parse(name).resolve(backend, target)[0].spec)
+        except ValueError:
+            raise SettingError(
+                f"--kernel has {name!r}, which is no kernel of this version. "
+                "Copy the whole command from the error that named it"
+            ) from None
+    return list(dict.fromkeys(specs))
 
 
 def _implied(archs: list[str]) -> Backend:

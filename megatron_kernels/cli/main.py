@@ -2,13 +2,15 @@
 
 import argparse
 import ast
+import contextlib
 import importlib
-import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import megatron_kernels
+from megatron_kernels import messages
+from megatron_kernels.cli import output
 from megatron_kernels.errors import MegatronKernelsError, SettingError
 
 PROGRAM = "megatron-kernels"
@@ -21,27 +23,30 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     # What follows the command is not shown to this parser: `run` passes it to a script untouched.
     end = next((i + 1 for i, word in enumerate(words) if word in COMMANDS), len(words))
-    top = _top_parser()
-    args = top.parse_args(words[:end])
-    if args.help or args.command is None:
-        print(top.format_help() + _command_list())
-        return 0 if args.help else 2
+    is_script = words[end - 1 : end] == ["run"]  # its stdout is its own, tracebacks included
     try:
-        command_parser(args.command).parse_args(words[end:], namespace=args)
-        status: int = importlib.import_module(f"{__package__}.{args.command}").run(args)
-        sys.stdout.flush()
-        return status
+        with contextlib.nullcontext() if is_script else output.checked_stdout():
+            return _run(words[:end], words[end:])
     except MegatronKernelsError as error:
-        sys.stderr.write(f"{PROGRAM}: error: {error}\n")
+        messages.say(f"{PROGRAM}: error: {error}\n")
         return 2 if isinstance(error, SettingError) else 1
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:
-        if args.command == "run":  # the script's own pipe, and its traceback is wanted
+    except BrokenPipeError:  # as after `| head`
+        if is_script:
             raise
-        # As after `| head`. Python flushes stdout again on exit, and would complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+
+
+def _run(up_to_command: Sequence[str], rest: Sequence[str]) -> int:
+    top = _top_parser()
+    args = top.parse_args(up_to_command)
+    if args.help or args.command is None:
+        print(top.format_help() + _command_list())
+        return 0 if args.help else 2
+    command_parser(args.command).parse_args(rest, namespace=args)
+    status: int = importlib.import_module(f"{__package__}.{args.command}").run(args)
+    return status
 
 
 def command_parser(command: str) -> argparse.ArgumentParser:

@@ -1,10 +1,16 @@
 """What the commands print: results on stdout, progress on stderr."""
 
+import contextlib
 import json
 import math
+import os
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TextIO
+
+from megatron_kernels import messages
+from megatron_kernels.errors import MegatronKernelsError
 
 _LOG_INTERVAL = 10.0  # seconds
 
@@ -57,10 +63,54 @@ class Progress:
 
     def __call__(self, done: int, total: int) -> None:
         line = f"{self.label}: {done}/{total}"
-        if sys.stderr.isatty():
+        if sys.stderr and sys.stderr.isatty():
             # The cursor goes back to the start, so that any other message overwrites this one.
-            sys.stderr.write(f"\x1b[K{line}" + ("\n" if done >= total else "\r"))
+            messages.say(f"\x1b[K{line}" + ("\n" if done >= total else "\r"))
         elif done >= total or time.monotonic() - self._last_logged >= _LOG_INTERVAL:
             self._last_logged = time.monotonic()
-            sys.stderr.write(f"{line}\n")
-        sys.stderr.flush()
+            messages.say(f"{line}\n")
+
+
+class OutputError(MegatronKernelsError):
+    """Results could not be written to stdout."""
+
+
+@contextlib.contextmanager
+def checked_stdout() -> Iterator[None]:
+    """Inside, a stdout that is full or closed raises OutputError, and not just any OSError."""
+    with contextlib.redirect_stdout(_CheckedStream(sys.stdout)) as stream:
+        try:
+            yield
+        finally:
+            stream.flush()
+
+
+class _CheckedStream:
+    def __init__(self, stream: TextIO | None) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        if self._stream is None:
+            raise OutputError("cannot write to stdout: it is closed")
+        with _explained(self._stream):
+            return self._stream.write(text)
+
+    def flush(self) -> None:
+        if self._stream is not None:
+            with _explained(self._stream):
+                self._stream.flush()
+
+
+@contextlib.contextmanager
+def _explained(stdout: TextIO) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        # Python flushes stdout again on exit, and would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stdout.fileno())
+        if isinstance(error, BrokenPipeError):
+            raise
+        raise OutputError(f"cannot write to stdout: {error.strerror}") from None

@@ -20,7 +20,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from megatron_kernels import distributed
+from megatron_kernels import distributed, messages
 from megatron_kernels.cli import output
 from megatron_kernels.distributed import devices
 from megatron_kernels.distributed.launchers import Job, under_launcher
@@ -70,8 +70,6 @@ def run_preflight(check_device: CheckDevice, *, timeout: float, as_json: bool) -
         checks.join(_POLL * 5)
         if checks.is_alive() or (status and dist.is_initialized()):
             # A normal exit would wait for the stuck call, or for ranks that are gone.
-            sys.stdout.flush()
-            sys.stderr.flush()
             os._exit(status)
         if dist.is_initialized():
             dist.destroy_process_group()
@@ -199,7 +197,7 @@ def _report(store: dist.Store, job: Job, deadline: float, as_json: bool) -> int:
         output.print_json({"passed": passed, "ranks": [dataclasses.asdict(row) for row in rows]})
     else:
         print(_format(rows))
-    sys.stdout.flush()
+    sys.stdout.flush()  # an exit by os._exit would not
     store.set("verdict", "0" if passed else "1")
     # The store ends with this process, so let the ranks that still listen hear the verdict.
     listening = sum(row.host != "?" for row in rows[1:])
@@ -242,7 +240,7 @@ def _await_verdict(store: dist.Store, deadline: float) -> int:
         cause = "it did not answer in time"
     except RuntimeError as error:
         cause = _describe(error)
-    sys.stderr.write(f"lost rank 0 at {os.environ['MASTER_ADDR']}: {cause}. Check that host\n")
+    messages.say(f"lost rank 0 at {os.environ['MASTER_ADDR']}: {cause}. Check that host\n")
     return 1
 
 

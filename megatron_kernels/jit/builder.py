@@ -3,22 +3,23 @@
 import contextlib
 import ctypes
 import os
-import sys
+import shlex
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from megatron_kernels import settings
+from megatron_kernels import messages, settings
 from megatron_kernels.errors import BuildError
 from megatron_kernels.jit import ninja
 from megatron_kernels.jit.cache import Entry
 from megatron_kernels.jit.compiler import Compiler
-from megatron_kernels.jit.files import cache_root
+from megatron_kernels.jit.files import library_root
 from megatron_kernels.jit.recipe import Recipe, Source
 
 Progress = Callable[[int, int], None]
 
 _MAX_LOCKS = 256  # each is an open file, and 1024 is a common limit
+_MAX_NAMED = 40  # in the command that a miss suggests; a training job needs fewer
 
 
 def build(
@@ -50,7 +51,7 @@ def _provide(
     The compiler at hand has the say, so that changing it takes effect. Where nothing can be
     built, as on a compute node with no compiler, any compiler's library will do.
     """
-    root = cache_root()
+    root = library_root()
     entries = {s: Entry(root, recipe.target, s.label, recipe.key(s)) for s in sources}
     for entry in entries.values():
         entry.check_private()
@@ -66,7 +67,9 @@ def _provide(
     except BuildError as obstacle:
         for source, entry in entries.items():
             if source not in found:
-                found[source] = _built_elsewhere(entry, obstacle)
+                found[source] = [path for path in entry.libraries() if entry.is_whole(path)]
+        if missing := {source: entries[source] for source in entries if not found[source]}:
+            raise _miss(recipe, missing, obstacle) from None
         return found
 
     def finished(source: Source) -> None:
@@ -80,33 +83,39 @@ def _provide(
 
 def _check_can_build(recipe: Recipe, compiler: Compiler, entries: Sequence[Entry]) -> None:
     if settings.flag(settings.NO_JIT):
-        raise BuildError(
-            f"{settings.NO_JIT} forbids compiling. Unset it, and build ahead of time with "
-            "`megatron-kernels build` or on first use"
-        )
+        raise BuildError(f"{settings.NO_JIT} forbids compiling. Unset it, or build ahead of time.")
     ninja.find_ninja()
-    cache_root(create=True)
+    library_root(create=True)
     for entry in entries:
         entry.create()
     if recipe.check_compiler:
         recipe.check_compiler(compiler)
 
 
-def _built_elsewhere(entry: Entry, obstacle: BuildError) -> list[Path]:
-    present = entry.libraries()
-    if whole := [path for path in present if entry.is_whole(path)]:
-        return whole
-    if present:
+def _miss(recipe: Recipe, missing: dict[Source, Entry], obstacle: BuildError) -> BuildError:
+    entry = next(iter(missing.values()))
+    if entry.libraries():
         state = f"is damaged in the cache at {entry.root}"
     elif os.path.exists(entry.root) and not os.access(entry.root, os.X_OK):
         state = f"may be in the cache at {entry.root}, which is private to another user"
     elif entry.has_other_builds():
-        state = f"is in the cache at {entry.root} only for other sources, another torch or CPU"
+        state = (
+            f"is in the cache at {entry.root} only for other sources, another torch or CPU, "
+            "or other compiler options"
+        )
     else:
         state = f"is not in the cache at {entry.root}"
-    raise BuildError(
-        f"{entry.label} for {entry.target} {state}, and cannot be built:\n{obstacle}"
-    ) from None
+    lines = [f"{entry.label} for {entry.target} {state}, and cannot be built:", str(obstacle)]
+    if names := [source.name for source in missing if source.name]:
+        if len(names) > _MAX_NAMED:
+            names, what = names[:1], f"this one of the {len(names)} that are missing"
+        else:
+            what = "it" if len(names) == 1 else f"the {len(names)} that are missing"
+        lines.append(
+            f"With this torch and cache, on a node that has the compiler, this builds {what}: "
+            f"`{recipe.build_command} {shlex.join(names)}`"
+        )
+    return BuildError("\n".join(lines))
 
 
 def _build_missing(
@@ -127,8 +136,7 @@ def _build_missing(
             said.add(verb)
             more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
             what = f"{sources[0].label}{more} for {recipe.target}"
-            # One write, so that the lines of many ranks do not interleave.
-            sys.stderr.write(f"megatron_kernels: {verb} {what}{rest}\n")
+            messages.say(f"megatron_kernels: {verb} {what}{rest}\n")
 
     def done(source: Source, code: bytes | None = None) -> None:
         nonlocal last_progress

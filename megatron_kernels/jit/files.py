@@ -2,9 +2,11 @@
 
 import contextlib
 import errno
+import functools
 import os
 import re
 import stat
+import tempfile
 from pathlib import Path
 
 from megatron_kernels import settings
@@ -27,6 +29,19 @@ def cache_root(create: bool = False) -> Path:
     if problem := _distrust(Path(os.path.realpath(root))):
         raise untrusted(root, problem)
     return root
+
+
+def library_root(create: bool = False) -> Path:
+    """The cache; or for a debug build, which nobody else should get, a folder of this process."""
+    return _debug_folder() if settings.debug() else cache_root(create)
+
+
+@functools.cache
+def _debug_folder() -> Path:
+    try:
+        return Path(tempfile.mkdtemp(prefix="megatron_kernels-debug-"))
+    except OSError as error:
+        raise BuildError(f"cannot make a folder for debug builds: {error}. Set TMPDIR") from None
 
 
 def _distrust(root: Path) -> str:

@@ -13,12 +13,13 @@ import shutil
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from megatron_kernels import settings
+from megatron_kernels import messages, settings
 from megatron_kernels.errors import BuildError
 from megatron_kernels.jit.compiler import Compiler
+from megatron_kernels.jit.files import library_root
 from megatron_kernels.jit.recipe import Recipe, Source
 
 _HEADERS = Path("csrc")
@@ -48,15 +49,25 @@ def compile_all(
 ) -> None:
     """Hands each library to `finished` as soon as it is linked, so that a failure loses no work."""
     try:
-        with tempfile.TemporaryDirectory(
-            prefix="megatron_kernels-", ignore_cleanup_errors=True
-        ) as name:
-            folder = Path(name)
+        with _build_folder() as folder:
             _write_sources(folder, recipe, sources)
             (folder / "build.ninja").write_bytes(_build_file(recipe, compiler, len(sources)))
+            if settings.debug():
+                messages.say(_commands(folder, recipe, compiler, sources))
             _run(folder, recipe, compiler, sources, finished)
     except OSError as error:
         raise BuildError(f"cannot compile in a temporary folder: {error}. {_NO_ROOM}") from None
+
+
+@contextlib.contextmanager
+def _build_folder() -> Iterator[Path]:
+    if settings.debug():  # it stays, since the line information refers to it
+        yield Path(tempfile.mkdtemp(prefix="sources-", dir=library_root()))
+        return
+    with tempfile.TemporaryDirectory(
+        prefix="megatron_kernels-", ignore_cleanup_errors=True
+    ) as name:
+        yield Path(name)
 
 
 def _write_sources(folder: Path, recipe: Recipe, sources: Sequence[Source]) -> None:
@@ -70,9 +81,28 @@ def _write_sources(folder: Path, recipe: Recipe, sources: Sequence[Source]) -> N
         path.write_bytes(contents)
 
 
+def _arguments(recipe: Recipe, compiler: Compiler) -> tuple[list[str], list[str]]:
+    """Those that come before the source and the output, and those that come after."""
+    return (
+        [*compiler.command, *recipe.flags, *recipe.headers.include_flags(_HEADERS)],
+        [*recipe.link_flags, *compiler.link_flags],
+    )
+
+
+def _commands(folder: Path, recipe: Recipe, compiler: Compiler, sources: Sequence[Source]) -> str:
+    """A batch's commands, as lines that can be pasted into a shell."""
+    before, after = _arguments(recipe, compiler)
+    variables = {**recipe.variables, **compiler.environment}
+    prefix = "".join(f"{name}={shlex.quote(value)} " for name, value in variables.items())
+    lines = [f"cd {shlex.quote(str(folder))}"]
+    for index, source in enumerate(sources):
+        words = [*before, f"{index}{recipe.suffix}", "-o", f"{index}.so", *after]
+        lines.append(f"{prefix}{shlex.join(words)}  # {source.label}")
+    return "\n".join(lines) + "\n"
+
+
 def _build_file(recipe: Recipe, compiler: Compiler, count: int) -> bytes:
-    command = _quote([*compiler.command, *recipe.flags, *recipe.headers.include_flags(_HEADERS)])
-    link = _quote([*recipe.link_flags, *compiler.link_flags])
+    command, link = map(_quote, _arguments(recipe, compiler))
     lines = [
         "rule library",
         # N.so appears only when it is whole. Messages go down a pipe, as the disk may be full.
@@ -104,7 +134,7 @@ def _run(
         [find_ninja(), "-j", str(settings.max_jobs())],
         cwd=folder,
         # The compiler's own temporary files go with the folder, and its messages are searched.
-        env={**os.environ, **compiler.environment, "TMPDIR": ".", "LC_ALL": "C"},
+        env={**recipe.environment(compiler), "TMPDIR": ".", "LC_ALL": "C"},
         stdin=subprocess.DEVNULL,
         # If we are killed, ninja's next write to this pipe ends it too.
         stdout=subprocess.PIPE,
@@ -130,8 +160,9 @@ def _run(
         source, log = next(iter(pending.values())), output.decode(errors="replace")
         if failure := _FAILURE.search(log):
             source, log = sources[int(failure[1])], failure[2]
+        shown = log if settings.debug() else _excerpt(log)
         raise compiler.error(
-            f"could not compile {source.label} for {recipe.target}:\n{_excerpt(log)}",
+            f"could not compile {source.label} for {recipe.target}:\n{shown}",
             _NO_ROOM if re.search("No space left|quota exceeded", log) else "",
         )
 

@@ -4,8 +4,8 @@ import hashlib
 import os
 import posixpath
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from megatron_kernels.jit.compiler import Compiler
@@ -22,6 +22,7 @@ class Source:
 
     label: str
     text: str
+    name: str = field(default="", compare=False)  # to put after the recipe's `build_command`
 
 
 def read_tree(root: Path) -> dict[str, bytes | None]:
@@ -82,12 +83,21 @@ class Recipe:
     find_compiler: Callable[[], Compiler]  # runs no subprocess; BuildError if there is none
     check_compiler: Callable[[Compiler], None] | None = None  # called only before compiling
     runtime: str = ""  # the version of what the library will be loaded next to
+    variables: Mapping[str, str] = field(default_factory=dict)  # for the compiler, and in the key
+    hidden_variables: tuple[str, ...] = ()  # patterns of those that the compiler does not inherit
+    build_command: str = ""  # what a user types to build ahead of time
+
+    def environment(self, compiler: Compiler) -> dict[str, str]:
+        hidden = re.compile("|".join(self.hidden_variables))
+        inherited = {name: v for name, v in os.environ.items() if not hidden.fullmatch(name)}
+        return {**inherited, **self.variables, **compiler.environment}
 
     def key(self, source: Source) -> str:
         headers = self.headers.used_by(source.text)
         parts = (
             (_FORMAT, os.uname().sysname, os.uname().machine),
             (self.target, self.runtime, self.suffix, self.flags, self.link_flags),
+            sorted(self.variables.items()),
             source.text,
             sorted((name, hashlib.sha256(data).hexdigest()) for name, data in headers.items()),
         )

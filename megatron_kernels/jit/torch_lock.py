@@ -6,13 +6,12 @@ A build that is killed leaves it behind, and every later job hangs without a wor
 
 import contextlib
 import shlex
-import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
-from megatron_kernels import settings
+from megatron_kernels import messages, settings
 from megatron_kernels.errors import BuildError
 
 _PAUSE = 0.1  # seconds
@@ -31,7 +30,7 @@ def wait_for(lock: Path) -> None:
         idle = time.monotonic() - since
         if idle > timeout / 10 and not said:  # not at once: warm starts take the lock too
             said = True
-            sys.stderr.write(f"megatron_kernels: waiting for torch's build lock {lock}\n")
+            messages.say(f"megatron_kernels: waiting for torch's build lock {lock}\n")
         if idle > timeout:
             raise BuildError(
                 f"torch's build of {lock.parent.name} is locked, and has finished nothing for "

@@ -69,7 +69,7 @@ def test_any_shape_strides_and_dtype(device, name):
 @quick_builds
 @pytest.mark.parametrize("name", [name for name, w in WORKLOADS.items() if "norm" not in w.op[:11]])
 def test_the_mixed_dtypes_of_training(device, name):
-    for mix in cases.mixes(WORKLOADS[name], [BF16, FP32])[2:] or [BF16]:
+    for mix in cases.training_mixes(WORKLOADS[name], [BF16, FP32])[2:] or [BF16]:
         assert_accurate(case(name, (1, 2, 9, 64), mix), device)
 
 
