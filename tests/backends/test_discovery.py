@@ -1,6 +1,8 @@
 """Finding each vendor's compiler in the layouts that it is installed in. These are mock-ups."""
 
+import ast
 import pwd
+import re
 import sys
 from pathlib import Path
 
@@ -138,6 +140,35 @@ def test_no_compiler_at_all(tiny_backend, name, arch, remedy):
     with pytest.raises(BuildError, match=remedy) as error:
         backend.build([KernelSpec("tiny", "tiny.h", "1")], backend.build_targets([arch])[0])
     assert len(str(error.value).splitlines()) == 2
+
+
+@pytest.mark.parametrize(
+    ("cuda", "advice"),
+    [
+        ("13.2", "pip install 'cuda-toolkit[nvcc,nvvm,crt,cccl,cudart]==13.2.*'"),
+        ("12.8", "Install a CUDA 12.8 toolkit"),
+    ],
+)
+def test_the_advice_for_nvcc_fits_the_torch(torch_build, cuda, advice):
+    torch_build(cuda=cuda)
+    with pytest.raises(BuildError, match=re.escape(advice)):
+        compiler("cuda")
+
+
+def test_rocm_with_its_device_libraries_installed_apart(monkeypatch, tmp_path):
+    for place in (HIP_HEADER, "bin/clang++"):
+        program(tmp_path / "hip" / place)
+    monkeypatch.setenv("ROCM_PATH", str(tmp_path / "hip"))
+    monkeypatch.setenv("HIP_DEVICE_LIB_PATH", str(tmp_path))
+    assert compiler("hip").command[-1] == f"--hip-device-lib-path={tmp_path}"
+
+
+def test_no_message_recommends_a_script_that_wheels_lack():
+    for path in Path(settings.__file__).parent.rglob("*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+        texts = [n.value for n in nodes if isinstance(n, ast.Constant) and n not in docstrings]
+        assert not [text for text in texts if re.search(r"tools/\w+\.sh", str(text))], path
 
 
 def test_a_user_with_no_home_still_finds_the_compiler_on_path(monkeypatch, tmp_path):

@@ -98,3 +98,21 @@ def test_progress_does_not_flood_a_log(capsys, monkeypatch):
     for done in range(1, 101):
         progress(done, 100)
     assert capsys.readouterr() == ("", "compiling: 100/100\n")
+
+
+@pytest.mark.parametrize("words", [["cache"], ["--help"], ["--version"], ["cache", "--help"]])
+def test_a_full_or_closed_stdout_is_one_line(words, capsys, monkeypatch):
+    with open("/dev/full", "w") as full:
+        for stdout, reason in ((full, "No space left on device"), (None, "it is closed")):
+            with monkeypatch.context() as patch:
+                patch.setattr(sys, "stdout", stdout)
+                assert main(words) == 1
+            said = capsys.readouterr().err
+            assert said == f"megatron-kernels: error: cannot write to stdout: {reason}\n"
+
+
+def test_progress_needs_no_stderr(monkeypatch, capsys):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stderr", None)
+        output.Progress("compiling")(1, 1)
+    assert capsys.readouterr() == ("", "")

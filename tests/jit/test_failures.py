@@ -183,3 +183,9 @@ def test_a_foreign_file_in_the_way_is_named_and_kept(cluster, place):
     assert "Move" in error
     assert foreign.read_text() == "mine"
     assert not cluster.compilations()
+
+
+@pytest.mark.parametrize("redirection", ["2>/dev/full", "2>&-"])
+def test_a_cold_start_needs_no_stderr(cluster, redirection):
+    launcher = ["sh", "-c", f'exec "$@" {redirection}', "sh"]
+    assert cluster.start(launcher=launcher).output() == "42"
