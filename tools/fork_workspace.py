@@ -8,6 +8,7 @@ import json
 import shutil
 import subprocess
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -20,7 +21,9 @@ class Workspace:
     folder: Path
 
     @classmethod
-    def create(cls, checkout: Path, folder: Path) -> "Workspace":
+    def create(
+        cls, checkout: Path, folder: Path, environment: Mapping[str, str] | None = None
+    ) -> "Workspace":
         if not (checkout / "pretrain_gpt.py").is_file():
             raise FileNotFoundError(f"{checkout} has no pretrain_gpt.py; name a fork's checkout")
         built = shutil.ignore_patterns("__pycache__", "*.so", "build")
@@ -29,7 +32,7 @@ class Workspace:
         for script in checkout.glob("pretrain_*.py"):
             shutil.copy(script, folder)
         workspace = cls(folder)
-        workspace._write_data()
+        workspace._write_data(environment)
         return workspace
 
     @property
@@ -44,7 +47,7 @@ class Workspace:
             "--merge-file=merges",
         ]
 
-    def _write_data(self) -> None:
+    def _write_data(self, environment: Mapping[str, str] | None) -> None:
         # GPT-2's tokenizer spells the characters up to the space as U+0100 onwards.
         words = [chr(code if code > 32 else 256 + code) for code in range(127)] + ["<|endoftext|>"]
         (self.folder / "vocab.json").write_text(json.dumps({w: i for i, w in enumerate(words)}))
@@ -58,6 +61,8 @@ class Workspace:
         command = [sys.executable, "-m", "megatron_kernels", "run", "tools/preprocess_data.py"]
         command += ["--input=text.jsonl", "--output-prefix=text", "--dataset-impl=mmap"]
         command += ["--append-eod", "--workers=1", *self._tokenizer_arguments]
-        done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True, timeout=600)
+        done = subprocess.run(
+            command, cwd=self.folder, env=environment, capture_output=True, text=True, timeout=600
+        )
         if done.returncode:
             raise RuntimeError(f"the fork could not prepare the text:\n{done.stderr[-3000:]}")

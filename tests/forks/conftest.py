@@ -9,14 +9,19 @@ FORKS = "MEGATRON_KERNELS_FORKS"
 
 
 @pytest.fixture(scope="session")
-def fork(tmp_path_factory):
-    """Gives a scratch copy of a fork, by the name of its owner."""
+def fork(tmp_path_factory, pytestconfig):
+    """Gives a scratch copy of a fork, by the name of its owner.
+
+    The copy stays in pytest's cache, with its data and its built helper; --cache-clear drops it.
+    """
 
     @functools.cache
     def prepare(owner):
         folder = settings.path(FORKS)
         if folder is None or not (folder / owner).is_dir():
             pytest.skip(f"set {FORKS} to a folder with that fork's checkout in `{owner}`")
-        return Fork(folder / owner, tmp_path_factory.mktemp(owner))
+        worker = getattr(pytestconfig, "workerinput", {}).get("workerid", "")
+        copy = pytestconfig.cache.mkdir(f"forks{worker}") / owner
+        return Fork(folder / owner, copy, tmp_path_factory.mktemp(owner))
 
     return prepare

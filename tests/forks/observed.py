@@ -4,9 +4,11 @@ It is copied beside that script. Without a GPU it also points the `torch.cuda` c
 that make them at the CPU.
 """
 
+import importlib
 import json
 import os
 import runpy
+import socket
 import sys
 from pathlib import Path
 
@@ -100,14 +102,26 @@ def record_logits(seen):
     mk.vocab_parallel_cross_entropy = recording
 
 
+def leave_collectives_to_gloo():
+    """On a CPU, DeepSpeed would first spend minutes on compiling an all-reduce of its own."""
+    importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
+
+
 if __name__ == "__main__":
+    if not torch.cuda.is_available():
+        leave_collectives_to_gloo()
     if not torch.cuda.is_available() and not Path("megatron/core").is_dir():
         redirect_cuda()
     if kind := os.environ["OBSERVED_PRETEND"]:
         pretend(kind)
     logits = set()
     record_logits(logits)
-    runpy.run_path(os.environ["OBSERVED_SCRIPT"], run_name="__main__")
+    socket.gethostname = lambda: "localhost"  # ezpz has the ranks meet at this name
+    try:
+        runpy.run_path(os.environ["OBSERVED_SCRIPT"], run_name="__main__")
+    except SystemExit as stop:
+        if stop.code:
+            raise
     launches = [[*key, count] for key, count in ops.launch_counts.items()]
     record = Path(os.environ["OBSERVED_FOLDER"], f"rank{os.environ['RANK']}.json")
     record.write_text(json.dumps({"launches": launches, "logits": sorted(logits)}))

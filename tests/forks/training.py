@@ -1,13 +1,18 @@
 """Trains a tiny GPT in a real fork, through `megatron-kernels run`."""
 
+import importlib.util
 import json
+import os
 import re
 import shutil
+import struct
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pytest
+import toolchains
 import torch
 from distributed import launching
 
@@ -31,6 +36,14 @@ GPT_KERNELS = {
 # With these and `--disable kernels`, the fork computes everything with its own torch code.
 # Its TorchScript dropout is left out too: that draws random numbers even at a rate of 0.
 UNFUSED = ["--no-masked-softmax-fusion", "--no-bias-dropout-fusion"]
+SENTENCES = "--data-path=sentences --vocab-file=pieces.txt --tokenizer-type=BertWordPieceLowerCase"
+ALCF_SCRIPT = "pretrain_gpt_alcf.py"
+_MPI_ON_LOOPBACK = {
+    "UCX_TLS": "self,sm",
+    "UCX_NET_DEVICES": "lo",
+    "FI_PROVIDER": "tcp",
+    "FI_TCP_IFACE": "lo",
+}
 
 
 @dataclass
@@ -45,10 +58,10 @@ class Result:
 
     @property
     def gradient_norms(self):
-        return self._logged("grad norm")
+        return self._logged("grad.norm")
 
     def _logged(self, name):
-        pattern = rf"iteration +\d+/.*?\| {name}: (\S+)"
+        pattern = rf"iteration[ =]+\d+/.*?\| {name}(?:: |=)(\S+)"
         return torch.tensor([float(x) for x in re.findall(pattern, self.output)]).double()
 
     def summary(self, label):
@@ -68,11 +81,47 @@ class Result:
         return {kernel for _, kernel, _ in launches}
 
 
+def _write_other_formats(folder):
+    """The same text as argonne-lcf's list of corpora, and as short sentences for BERT and T5."""
+    (folder / "corpora.txt").write_text("1.0 text_text_document reference\n")
+    words = [f"w{i}" for i in range(128)] + ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+    (folder / "pieces.txt").write_text("\n".join(words))
+    shutil.copy(folder / "text_text_document.bin", folder / "sentences.bin")
+    # The index: 18 bytes, two counts, each entry's length and address, and where documents start.
+    index = (folder / "text_text_document.idx").read_bytes()
+    (count,) = struct.unpack_from("<Q", index, 18)
+    lengths = np.frombuffer(index, np.int32, count, 34)
+    starts = np.arange(0, count, 4, dtype=np.int64)
+    parts = index[:26], struct.pack("<Q", len(starts)), np.minimum(lengths, lengths % 13 + 3)
+    addresses = index[34 + 4 * count : 34 + 12 * count]
+    (folder / "sentences.idx").write_bytes(b"".join([*parts, addresses, starts]))
+
+
 class Fork:
-    def __init__(self, checkout, folder):
-        self.checkout = checkout
-        self.workspace = Workspace.create(checkout, folder)
-        shutil.copy(Path(__file__).with_name("observed.py"), folder)
+    def __init__(self, checkout, copy, scratch):
+        self.checkout, self.scratch = checkout, scratch
+        self.is_argonne = (checkout / ALCF_SCRIPT).is_file()
+        if self.is_argonne:
+            for package in ("ezpz", "mpi4py", "tensorboard", "wandb"):
+                if importlib.util.find_spec(package) is None:
+                    pytest.skip(f"argonne-lcf's fork needs {package}")
+        self.workspace, origin = Workspace(copy), copy / "copied-from"
+        if not origin.is_file() or origin.read_text() != str(checkout):
+            shutil.rmtree(copy, ignore_errors=True)
+            copy.mkdir()
+            Workspace.create(checkout, copy, self._environment())
+            _write_other_formats(copy)
+            origin.write_text(str(checkout))
+        shutil.copy(Path(__file__).with_name("observed.py"), copy)
+
+    def _environment(self, **extra):
+        paths = [launching.ROOT, os.environ.get("PYTHONPATH")]
+        variables = {"PYTHONPATH": os.pathsep.join(map(str, filter(None, paths)))}
+        variables.update(CUDA_DEVICE_MAX_CONNECTIONS=1, WANDB_MODE="disabled", NO_COLOR=1)
+        if self.is_argonne:
+            library = toolchains.require("mpich").parents[1] / "lib/libmpi.so"
+            variables.update(MPI4PY_LIBMPI=library, **_MPI_ON_LOOPBACK)
+        return launching.environment(**{**variables, **extra})
 
     def train(
         self,
@@ -85,17 +134,22 @@ class Fork:
         ranks=1,
         launcher=None,
         zero=0,
+        config=None,  # entries to add to DeepSpeed's
         backend=COMPILED,
-        script="pretrain_gpt.py",
+        script=None,
         observed=True,
         deepspeed=True,
         pretend="",
+        command="run",
         module=None,  # started in place of `megatron_kernels run`
+        status=0,
+        **environment,
     ):
         if ON_GPU and ranks > torch.cuda.device_count():
             pytest.skip(f"needs {ranks} GPUs")
-        folder = Path(tempfile.mkdtemp(dir=self.workspace.folder))
-        config = {
+        folder = Path(tempfile.mkdtemp(dir=self.scratch))
+        script = script or (ALCF_SCRIPT if self.is_argonne else "pretrain_gpt.py")
+        settings = {
             "train_batch_size": 4,
             "train_micro_batch_size_per_gpu": 2,
             "gradient_clipping": 1.0,
@@ -103,36 +157,42 @@ class Fork:
             "bf16": {"enabled": dtype == "bf16"},
             "fp16": {"enabled": dtype == "fp16", "initial_scale_power": 8},
         }
-        (folder / "config.json").write_text(json.dumps(config))
-        command = launching.launcher(launcher or ("torchrun" if ranks > 1 else None), ranks)
+        (folder / "config.json").write_text(json.dumps({**settings, **(config or {})}))
+        usual = "mpich" if self.is_argonne else "torchrun"  # ezpz counts the ranks through MPI
+        words = launching.launcher(launcher or (usual if ranks > 1 else None), ranks)
         if module:
-            command += [module]
+            words += [module]
         else:
-            command += ["megatron_kernels", "run", *options.split()]
-            command += [] if fused else ["--disable=kernels"]
-            command += ["observed.py" if observed else script]
-        command += [*MODEL.split(), f"--train-iters={steps}"]
-        command += self.workspace.data_arguments
+            words += ["megatron_kernels", command, *options.split()]
+            words += [] if fused else ["--disable=kernels"]
+            words += ["observed.py" if observed else script]
+        words += [*MODEL.split(), f"--train-iters={steps}", *self.workspace.data_arguments]
         if "--position-embedding-type=rotary" not in arguments:
-            command += ["--max-position-embeddings=64"]
+            words += ["--max-position-embeddings=64"]
         if deepspeed:
-            command += ["--deepspeed", f"--deepspeed_config={folder}/config.json"]
-            command += [f"--zero-stage={zero}"]
-        command += [] if dtype == "fp32" else [f"--{dtype}"]
-        command += [] if ON_GPU else ["--distributed-backend=gloo"]
-        command += [*([] if fused else UNFUSED), *arguments.split()]
-        done = launching.run(
-            command,
-            cwd=self.workspace.folder,
-            timeout=1200,
+            words += ["--deepspeed", f"--deepspeed_config={folder}/config.json"]
+            words += [f"--zero-stage={zero}"]
+        words += [] if dtype == "fp32" else [f"--{dtype}"]
+        words += [] if ON_GPU else ["--distributed-backend=gloo"]
+        words += [*([] if fused else UNFUSED), *arguments.split()]
+        done = self.start(
+            words,
+            status,
             OBSERVED_SCRIPT=script,
             OBSERVED_PRETEND="" if ON_GPU else pretend,
             OBSERVED_FOLDER=folder,
-            CUDA_DEVICE_MAX_CONNECTIONS=1,
             MEGATRON_KERNELS_BACKEND=backend if fused else "torch",
+            **environment,
         )
         records = [json.loads(path.read_text()) for path in sorted(folder.glob("rank*.json"))]
         return Result(done.stdout, done.stderr, records)
+
+    def start(self, words, status=0, **environment):
+        """Runs a command in the fork's folder."""
+        process = launching.start(words, self._environment(**environment), self.workspace.folder)
+        done = launching.finish(process, timeout=1200)
+        assert done.returncode == status, f"{done.stdout[-3000:]}\n{done.stderr[-6000:]}"
+        return done
 
 
 def assert_follows(ours, theirs, dtype="bf16"):

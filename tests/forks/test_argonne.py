@@ -1,0 +1,51 @@
+"""argonne-lcf/Megatron-DeepSpeed, unmodified, with the flags of its own ALCF/helpers.sh."""
+
+import pytest
+from forks.training import GPT_KERNELS, Fork, assert_follows
+
+pytestmark = pytest.mark.fork
+
+LLAMA = (
+    "--swiglu --normalization=rmsnorm --disable-bias-linear --no-query-key-layer-scaling "
+    "--use-rotary-position-embeddings --rotary-position-embeddings-theta=50000 "
+    "--untie-embeddings-and-output-weights --num-key-value-heads=2 --ffn-hidden-size=176"
+)
+TRAINING = (
+    "--optimizer=adamw --adam-beta2=0.95 --adam-eps=0.00001 --weight-decay=0.1 "
+    "--accumulate-allreduce-grads-in-fp32 --no-gradient-accumulation-fusion "
+    "--adjust-word-embedding-init --word-embedding-init-std=0.632455532 "
+    "--use-checkpoint-opt_param-scheduler --timing-log-level=1 "
+    "--data-file-list=corpora.txt --shuffle-sample-in-corpus --data-cache-path=index-cache"
+)
+NO_FUSION = "--no-bias-gelu-fusion --no-bias-dropout-fusion --no-masked-softmax-fusion"
+AURORA = f"{LLAMA} {TRAINING} --no-pipeline-parallel"
+
+
+def test_it_starts_from_a_fresh_clone_with_its_own_flags(fork, tmp_path):
+    fresh = Fork(fork("argonne-lcf").checkout, tmp_path / "clone", tmp_path)
+    ours = fresh.train(f"{AURORA} {NO_FUSION}", zero=1, ranks=2, pretend="xpu")
+    assert_follows(ours, fresh.train(AURORA, zero=1, ranks=2, pretend="xpu", fused=False))
+    assert ours.kernels >= {"norm_backward", "activation_backward", "rotary"}
+    assert "softmax_forward" not in ours.kernels
+    assert "is not applied" not in ours.errors
+
+
+@pytest.mark.parametrize(
+    ("arguments", "job"),
+    [
+        pytest.param(AURORA, {"pretend": "cuda", "zero": 1}, id="llama-cuda"),
+        pytest.param(f"{TRAINING} --no-pipeline-parallel", {"pretend": "xpu"}, id="gpt-xpu"),
+        pytest.param(
+            f"{LLAMA} {TRAINING} --pipeline-model-parallel-size=2",
+            {"pretend": "xpu", "zero": 1, "ranks": 2},
+            id="llama-pp2",
+        ),
+    ],
+)
+def test_loss_follows_the_unfused_run(fork, arguments, job):
+    train = fork("argonne-lcf").train
+    ours = train(arguments, dtype="fp32", **job)
+    assert_follows(ours, train(arguments, dtype="fp32", fused=False, **job), "fp32")
+    assert ours.kernels >= GPT_KERNELS - {
+        "dropout_add_backward"
+    }  # which has no work without a bias
