@@ -9,15 +9,16 @@ from typing import TYPE_CHECKING, Any
 from megatron_kernels import nn
 from megatron_kernels.backends import backend_for, use_backend
 from megatron_kernels.errors import BuildError, LaunchError, MegatronKernelsError, SettingError
-from megatron_kernels.ops.activation import bias_gelu, swiglu
+from megatron_kernels.ops.activation import bias_gelu, gated_activation, swiglu
 from megatron_kernels.ops.cross_entropy import vocab_parallel_cross_entropy
 from megatron_kernels.ops.dropout_add import bias_dropout_add
 from megatron_kernels.ops.dropout_add_norm import (
     bias_dropout_add_layer_norm,
     bias_dropout_add_rms_norm,
 )
+from megatron_kernels.ops.linear_cross_entropy import linear_cross_entropy
 from megatron_kernels.ops.norm import layer_norm, rms_norm
-from megatron_kernels.ops.rotary import rotary_embedding
+from megatron_kernels.ops.rotary import rotary_embedding, rotary_embedding_qk
 from megatron_kernels.ops.softmax import scaled_masked_softmax
 
 if TYPE_CHECKING:
@@ -37,11 +38,14 @@ __all__ = [
     "bias_dropout_add_rms_norm",
     "bias_gelu",
     "distributed",
+    "gated_activation",
     "install",
     "layer_norm",
+    "linear_cross_entropy",
     "nn",
     "rms_norm",
     "rotary_embedding",
+    "rotary_embedding_qk",
     "scaled_masked_softmax",
     "swiglu",
     "use_backend",

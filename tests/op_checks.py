@@ -15,6 +15,9 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 quick_builds = pytest.mark.backends("torch", "cuda-emulated", "hip-emulated", "gpu")
 one_kernel_backend = pytest.mark.backends("cuda-emulated", "gpu")
 
+# Sweeps over layouts and torch's machinery leave out a workload that is like another.
+DISTINCT = [name for name, workload in WORKLOADS.items() if not workload.like]
+
 
 def case(name, shape, dtypes):
     dtypes = Dtypes(*dtypes) if isinstance(dtypes, tuple) else Dtypes.all(dtypes)

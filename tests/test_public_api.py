@@ -4,12 +4,14 @@ import inspect
 import operator
 
 import pytest
+import torch
 
 import megatron_kernels as mk
 from megatron_kernels.cli.main import COMMANDS, command_parser
 
 NORM_OPTIONS = "zero_centered=False, out_dtype=None"
 ADD = "x, bias, residual, p=0.0, training=True"
+LOSS_OPTIONS = "group=None, z_loss=0.0, soft_cap=None"
 SIGNATURES = {
     "scaled_masked_softmax": "x, mask=None, scale=1.0, *, causal=False, dropout_p=0.0",
     "layer_norm": "x, normalized_shape, weight=None, bias=None, eps=1e-05, *, "
@@ -22,7 +24,13 @@ SIGNATURES = {
     "bias_dropout_add_layer_norm": f"{ADD}, *, weight=None, norm_bias=None, eps=1e-05, "
     + NORM_OPTIONS,
     "bias_dropout_add_rms_norm": f"{ADD}, *, weight=None, eps=None, {NORM_OPTIONS}",
-    "vocab_parallel_cross_entropy": "logits, target, label_smoothing=0.0, *, group=None",
+    "gated_activation": "x, bias=None, *, activation='silu', gate='first'",
+    "vocab_parallel_cross_entropy": f"logits, target, label_smoothing=0.0, *, {LOSS_OPTIONS}",
+    "linear_cross_entropy": "hidden, weight, target, label_smoothing=0.0, *, bias=None, "
+    f"{LOSS_OPTIONS}, reduce_hidden_gradient=True",
+    "rotary_embedding_qk": "q, k, cos, sin",
+    "backends.default_device": "",
+    "distributed.current_job": "",
     "rotary_embedding": "x, cos, sin",
     "backend_for": "tensor_or_device",
     "use_backend": "name",
@@ -56,8 +64,16 @@ def test_signature(name):
 
 
 def test_every_public_name_is_pinned():
-    assert set(mk.__all__) == {name.partition(".")[0] for name in SIGNATURES} - {"ops"} | ERRORS
+    pinned = {name.partition(".")[0] for name in SIGNATURES} - {"ops", "backends"}
+    assert set(mk.__all__) == pinned | ERRORS
     assert all(issubclass(getattr(mk, name), mk.MegatronKernelsError) for name in ERRORS)
+
+
+def test_launches_are_counted_by_backend_and_kernel():
+    before = mk.ops.launch_counts.copy()
+    with mk.use_backend("cuda-emulated"):
+        mk.layer_norm(torch.ones(2, 37), 37)
+    assert mk.ops.launch_counts - before == {("cuda-emulated", "norm_forward"): 1}
 
 
 @pytest.mark.parametrize("command", COMMANDS)

@@ -50,6 +50,15 @@ struct GeluErf {
   }
 };
 
+// NaN passes through, as in torch.
+struct Relu {
+  MK_DEVICE static ValueAndSlope at(float x) { return {x <= 0 ? 0 : x, x <= 0 ? 0.0f : 1.0f}; }
+};
+
+struct Identity {
+  MK_DEVICE static ValueAndSlope at(float x) { return {x, 1}; }
+};
+
 template <class T, class P>
 struct ActivationInput {
   Matrix<T> x;

@@ -1,7 +1,9 @@
 // loss = max + log(sum of exp(x - max)) - expected, where `expected` is the mean of the logits
 // under the smoothed target. dx = dloss * (softmax(x) - smoothed target).
 //
-// A row may be one shard of the vocabulary: the three statistics of the shards combine.
+// A row may be one part of the vocabulary: the three statistics of the parts combine. `Extended`
+// kernels also take the Extras, so that the plain loss pays nothing for them.
+//
 // With N the bytes of x, forward moves N and backward 2 N.
 #pragma once
 
@@ -23,19 +25,49 @@ struct LogitStats {
   float max, sum, expected;
 };
 
+struct Extras {
+  float z_loss;               // times the square of the logsumexp is added to the loss
+  float cap, inverse_cap;     // a logit x counts as cap * tanh(x / cap); both 0 for no cap
+  const LogitStats* earlier;  // of other parts, for forward to merge with; or null
+};
+
 template <int N>
 MK_DEVICE Floats<N> exp_below(const Floats<N>& x, float max) {
   const float base = max == -infinity ? 0 : max;  // -inf throughout gives 0, not NaN
   return ((x - base) * log2_e).map([](float power) MK_INLINE { return fast_exp2(power); });
 }
 
-template <class T, class S>
+MK_DEVICE LogitStats merged(const LogitStats& a, const LogitStats& b) {
+  const float max = max_number(a.max, b.max);
+  const Floats<2> shares = exp_below<2>({a.max, b.max}, max);
+  return {max, a.sum * shares[0] + b.sum * shares[1], a.expected + b.expected};
+}
+
+// cap * tanh(x / cap). The exponential form cancels near zero, where a polynomial fitted to 4e-9
+// stands in for it.
+MK_DEVICE float soft_capped(float x, const Extras& extras) {
+  const float u = __builtin_fabsf(x) * extras.inverse_cap, s = u * u;
+  const float change =
+      s * (-0.333332839f +
+           s * (0.133314913f + s * (-0.0537434975f + s * (0.0206505853f + s * -0.00571704258f))));
+  const float far = extras.cap * (1 - 2 * fast_reciprocal(1 + fast_exp2(u * (2 * log2_e))));
+  return u < 0.625f ? x + x * change : __builtin_copysignf(far, x);
+}
+
+template <bool Extended, int N>
+MK_DEVICE Floats<N> capped(const Floats<N>& x, const Extras& extras) {
+  if (!Extended || extras.cap == 0) return x;
+  return x.map([&](float logit) MK_INLINE { return soft_capped(logit, extras); });
+}
+
+template <class T, class S, bool Extended>
 struct CrossEntropyForward : RowKernel<S> {
   struct Params {
     Grid grid;
     Logits<T> logits;
-    float* loss;  // right when there is one shard
+    float* loss;  // right once `stats` covers the vocabulary
     LogitStats* stats;
+    Extras extras;
   };
 
   MK_DEVICE static void run(const Params& p, typename Group<S>::Shared& shared, int64_t block) {
@@ -48,14 +80,13 @@ struct CrossEntropyForward : RowKernel<S> {
     const auto rescaled = [&](float max)
                               MK_INLINE { return own_sum * exp_below<1>({own_max}, max)[0]; };
     row.each_tile([&](const auto& tile) MK_INLINE {
-      const auto packs = tile.read(x);
-      const auto logits = [&](auto slot) MK_INLINE {
-        return tile.clip(packs(slot).floats(), slot, -infinity);
-      };
+      const auto values = read(tile, x, p.extras);
+      const auto logits = [&](auto slot)
+                              MK_INLINE { return tile.clip(values(slot), slot, -infinity); };
       float max = own_max;
       tile.each([&](auto slot) MK_INLINE {
         max = logits(slot).fold(Max{}, max);
-        if (p.logits.on_each > 0) own_total = packs(slot).floats().fold(Sum{}, own_total);
+        if (p.logits.on_each > 0) own_total = values(slot).fold(Sum{}, own_total);
       });
       own_sum = rescaled(max);
       own_max = max;
@@ -71,21 +102,46 @@ struct CrossEntropyForward : RowKernel<S> {
     if (target >= p.logits.vocabulary) {
       expected = not_a_number;
     } else if (target >= p.logits.first_word && target - p.logits.first_word < row.cols) {
-      expected += p.logits.on_target * load_element(x + (target - p.logits.first_word));
+      const float logit = load_element(x + (target - p.logits.first_word));
+      expected += p.logits.on_target * capped<Extended, 1>({logit}, p.extras)[0];
     }
-    p.stats[row.index] = {max, sums[0], expected};
-    p.loss[row.index] = target < 0 ? 0 : (max - expected) + natural_log(sums[0]);
+    LogitStats stats{max, sums[0], expected};
+    if (Extended && p.extras.earlier) stats = merged(p.extras.earlier[row.index], stats);
+    p.stats[row.index] = stats;
+    p.loss[row.index] = target < 0 ? 0 : loss(stats, p.extras);
+  }
+
+ private:
+  // Unpacking is cheap enough to repeat at each use, and the cap is not.
+  template <class Tile>
+  MK_DEVICE static auto read(const Tile& tile, const T* x, const Extras& extras) {
+    const auto packs = tile.read(x);
+    const auto values = [packs, &extras](auto slot)
+                            MK_INLINE { return capped<Extended>(packs(slot).floats(), extras); };
+    if constexpr (Extended) {
+      return tile.hold_each(values);
+    } else {
+      return values;
+    }
+  }
+
+  MK_DEVICE static float loss(const LogitStats& stats, const Extras& extras) {
+    const float log_sum = natural_log(stats.sum);
+    const float plain = (stats.max - stats.expected) + log_sum;
+    if (!Extended || extras.z_loss == 0) return plain;
+    return plain + extras.z_loss * (stats.max + log_sum) * (stats.max + log_sum);
   }
 };
 
-template <class T, class S>
+template <class T, class S, bool Extended>
 struct CrossEntropyBackward : RowKernel<S> {
   struct Params {
     Grid grid;
     Logits<T> logits;
     const float* dloss;
     const LogitStats* stats;  // over all shards
-    T* dx;
+    T* dx;                    // may be x itself
+    Extras extras;
   };
 
   MK_DEVICE static void run(const Params& p, typename Group<S>::Shared& shared, int64_t block) {
@@ -96,18 +152,28 @@ struct CrossEntropyBackward : RowKernel<S> {
     const LogitStats stats = p.stats[row.index];
     const int64_t target = p.logits.target[row.index];
     const float dloss = p.dloss[row.index];
-    const float inverse = target < p.logits.vocabulary ? fast_reciprocal(stats.sum) : not_a_number;
+    float inverse = target < p.logits.vocabulary ? fast_reciprocal(stats.sum) : not_a_number;
+    if (Extended && p.extras.z_loss != 0) {
+      inverse *= 1 + 2 * p.extras.z_loss * (stats.max + natural_log(stats.sum));
+    }
 
     row.each([&](auto slot) MK_INLINE {
       Values dx = Values::all(0);
       if (target >= 0) {
-        dx = exp_below(x(slot).floats(), stats.max) * inverse - p.logits.on_each;
+        const Values logits = capped<Extended>(x(slot).floats(), p.extras);
+        dx = exp_below(logits, stats.max) * inverse - p.logits.on_each;
         const uint64_t hit = uint64_t(target) - uint64_t(p.logits.first_word + slot.col);
         if (hit < S::width) {
           dx = dx - Values::from(
                         [&](int j) MK_INLINE { return j == int(hit) ? p.logits.on_target : 0.0f; });
         }
         dx = dx * dloss;
+        if (Extended && p.extras.cap != 0) {
+          // 1 - tanh^2, in factors that are exactly 0 at the cap.
+          const Values cap = Values::all(p.extras.cap);
+          dx = dx * ((cap - logits) * p.extras.inverse_cap) *
+               ((cap + logits) * p.extras.inverse_cap);
+        }
       }
       row.store(p.dx + row.offset(), slot, dx);
     });

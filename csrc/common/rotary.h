@@ -8,29 +8,17 @@
 
 namespace mk {
 
-template <class T, class A, class S, bool Transposed>
-struct Rotary : RowKernel<S> {
-  enum Operand { x_offset, cos_offset, sin_offset, operands };
+template <class T, class A>
+struct Head {
+  const T* x;
+  const A* cos;
+  const A* sin;
+  T* y;
 
-  struct Params {
-    Grid grid;  // cols is half of the rotated part
-    RowMap<operands> map;
-    const T* x;
-    const A* cos;
-    const A* sin;
-    T* y;
-    int64_t head_cols;
-  };
-
-  MK_DEVICE static void run(const Params& p, typename Group<S>::Shared& shared, int64_t block) {
-    const Row<S> row = Group<S>(p.grid, shared, block).own_row();
-    if (!row.exists()) return;
-    const auto at = p.map.locate(uint32_t(row.index));
-    const T* x = p.x + at[x_offset];
-    const A *cos = p.cos + at[cos_offset], *sin = p.sin + at[sin_offset];
-    T* y = p.y + row.index * p.head_cols;
+  // The row is half of the rotated part.
+  template <bool Transposed, class S>
+  MK_DEVICE void rotate(const Row<S>& row, int64_t head_cols) const {
     const int64_t half = row.cols;
-
     row.each([&](auto slot) MK_INLINE {
       const auto get = [&](const auto* data) MK_INLINE { return row.load(data, slot).floats(); };
       const auto a = get(x), b = get(x + half);
@@ -40,9 +28,61 @@ struct Rotary : RowKernel<S> {
       row.store(y + half, slot, Transposed ? b * cos_b - a * sin_a : b * cos_b + a * sin_b);
     });
 
-    const Row<S> rest = row.up_to(p.head_cols - 2 * half);
+    const Row<S> rest = row.up_to(head_cols - 2 * half);
     rest.each([&](auto slot)
                   MK_INLINE { rest.store(y + 2 * half, slot, rest.load(x + 2 * half, slot)); });
+  }
+};
+
+// All the heads of one tensor.
+template <class T, class A>
+struct Heads {
+  enum Operand { x_offset, cos_offset, sin_offset, operands };
+
+  RowMap<operands> map;
+  const T* x;
+  const A* cos;
+  const A* sin;
+  T* y;
+
+  MK_DEVICE Head<T, A> at(int64_t index, int64_t head_cols) const {
+    const auto offsets = map.locate(uint32_t(index));
+    return {x + offsets[x_offset], cos + offsets[cos_offset], sin + offsets[sin_offset],
+            y + index * head_cols};
+  }
+};
+
+template <class T, class A, class S, bool Transposed>
+struct Rotary : RowKernel<S> {
+  struct Params {
+    Grid grid;
+    Heads<T, A> heads;
+    int64_t head_cols;
+  };
+
+  MK_DEVICE static void run(const Params& p, typename Group<S>::Shared& shared, int64_t block) {
+    const Row<S> row = Group<S>(p.grid, shared, block).own_row();
+    if (!row.exists()) return;
+    p.heads.at(row.index, p.head_cols).template rotate<Transposed>(row, p.head_cols);
+  }
+};
+
+// The heads of q, and then those of k.
+template <class T, class A, class S, bool Transposed>
+struct RotaryQk : RowKernel<S> {
+  struct Params {
+    Grid grid;
+    Heads<T, A> q, k;
+    int64_t q_rows;
+    int64_t head_cols;
+  };
+
+  MK_DEVICE static void run(const Params& p, typename Group<S>::Shared& shared, int64_t block) {
+    const Row<S> row = Group<S>(p.grid, shared, block).own_row();
+    if (!row.exists()) return;
+    const Head<T, A> head = row.index < p.q_rows ? p.q.at(row.index, p.head_cols)
+                                                 : p.k.at(row.index - p.q_rows, p.head_cols);
+    head.template rotate<Transposed>(row, p.head_cols);
   }
 };
 

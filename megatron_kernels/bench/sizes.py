@@ -16,7 +16,9 @@ _WIDTHS = {
     "rms_norm": (*_HIDDEN, *_AWKWARD),
     "bias_gelu": (4096, 16384),
     "swiglu": (5504, 14336),
+    "gated_activation": (14336,),
     "cross_entropy": (6400, 50304, 128256),
+    "linear_cross_entropy": (128256,),
     "rotary": (64, 128),
 }
 

@@ -11,10 +11,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import megatron_kernels as mk
+from megatron_kernels.ops.activation import ACTIVATIONS
 
 DROPOUT_P = 0.1
 SCALE = 0.25
 EPS = 1e-5
+LABEL_SMOOTHING = 0.1
+FEATURES = (
+    64  # of linear_cross_entropy's input: so few that the logits, not the products, take the time
+)
 
 Inputs = dict[str, Tensor]
 Drop = Callable[[Tensor], Tensor]
@@ -73,6 +78,7 @@ class Workload:
     causal: bool = False
     drops: bool = False
     least_width: int = 1
+    like: str = ""  # a workload whose kernels differ from these only in an element's arithmetic
 
 
 def _softmax(name: str, masked: bool, causal: bool, drops: bool) -> Workload:
@@ -121,7 +127,7 @@ def _norm(op: str, from_output: bool) -> Workload:
     return Workload(name, op, inputs, fused, eager, (2, 3), mixes="parameters other")
 
 
-def _activation(name: str, op: str, fused: Any, eager: Any, parts: int) -> Workload:
+def _activation(name: str, op: str, fused: Any, eager: Any, parts: int, like: str = "") -> Workload:
     return Workload(
         name,
         op,
@@ -130,12 +136,19 @@ def _activation(name: str, op: str, fused: Any, eager: Any, parts: int) -> Workl
         lambda _, x, bias: eager(x + bias),
         passes=(1 + parts, 1 + 2 * parts),
         mixes="parameters",
+        like=like,
     )
 
 
-def _eager_swiglu(x: Tensor) -> Tensor:
-    a, b = x.chunk(2, -1)
-    return F.silu(a) * b
+def _gated(activation: str) -> Workload:
+    def eager(x: Tensor) -> Tensor:
+        a, b = x.chunk(2, -1)
+        return ACTIVATIONS[activation].value(a) * b
+
+    if activation == "silu":
+        return _activation("swiglu", "swiglu", mk.swiglu, eager, 2)
+    fused = partial(mk.gated_activation, activation=activation)
+    return _activation(f"gated_{activation}", "gated_activation", fused, eager, 2, like="swiglu")
 
 
 def _dropout_add(norm: str = "") -> Workload:
@@ -158,15 +171,50 @@ def _dropout_add(norm: str = "") -> Workload:
     return Workload(name, name, inputs, fused, eager, passes, "parameters other", drops=True)
 
 
-def _cross_entropy_inputs(make: Maker) -> Inputs:
-    target = (make.uniform(*make.shape[:-1]) * make.shape[-1]).long().clamp(max=make.shape[-1] - 1)
-    return {"x": make.x(spread=3), "target": target}
+def _target(make: Maker) -> Tensor:
+    return (make.uniform(*make.shape[:-1]) * make.shape[-1]).long().clamp(max=make.shape[-1] - 1)
 
 
-def _eager_cross_entropy(_: Drop, x: Tensor, target: Tensor) -> Tensor:
+def _eager_loss(x: Tensor, target: Tensor, z_loss: float = 0, soft_cap: float = 0) -> Tensor:
     logits = x.flatten(0, -2).to(torch.promote_types(x.dtype, torch.float32))
-    loss = F.cross_entropy(logits, target.flatten(), reduction="none", label_smoothing=0.1)
+    if soft_cap:
+        logits = soft_cap * torch.tanh(logits / soft_cap)
+    smoothing = LABEL_SMOOTHING
+    loss = F.cross_entropy(logits, target.flatten(), reduction="none", label_smoothing=smoothing)
+    if z_loss:
+        loss = loss + z_loss * logits.logsumexp(-1).square()
     return loss.view(target.shape)
+
+
+def _cross_entropy(name: str, like: str = "", **options: Any) -> Workload:
+    return Workload(
+        name,
+        "cross_entropy",
+        lambda make: {"x": make.x(spread=3), "target": _target(make)},
+        lambda _, x, target: mk.vocab_parallel_cross_entropy(x, target, LABEL_SMOOTHING, **options),
+        lambda _, x, target: _eager_loss(x, target, **options),
+        passes=(1, 2),
+        like=like,
+    )
+
+
+def _linear_cross_entropy() -> Workload:
+    """Maker's shape is that of the logits."""
+
+    def inputs(make: Maker) -> Inputs:
+        x = make.normal((*make.shape[:-1], FEATURES), make.dtypes.x).requires_grad_()
+        weight = make.normal((make.shape[-1], FEATURES), make.dtypes.parameters)
+        weight.mul_(FEATURES**-0.5).requires_grad_()
+        return {"x": x, "weight": weight, "bias": make.parameter(0), "target": _target(make)}
+
+    def fused(_: Dtypes, x: Tensor, weight: Tensor, bias: Tensor, target: Tensor) -> Tensor:
+        return mk.linear_cross_entropy(x, weight, target, LABEL_SMOOTHING, bias=bias)
+
+    def eager(_: Drop, x: Tensor, weight: Tensor, bias: Tensor, target: Tensor) -> Tensor:
+        return _eager_loss(F.linear(x, weight.to(x.dtype), bias.to(x.dtype)), target)
+
+    name = "linear_cross_entropy"
+    return Workload(name, name, inputs, fused, eager, passes=(2, 6), mixes="parameters")
 
 
 def _rotary_inputs(make: Maker) -> Inputs:
@@ -180,6 +228,25 @@ def _eager_rotary(_: Drop, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     rotated, rest = x[..., : cos.shape[-1]], x[..., cos.shape[-1] :]
     a, b = rotated.chunk(2, -1)
     return torch.cat([rotated * cos + torch.cat([-b, a], -1) * sin, rest], -1)
+
+
+def _rotary_qk() -> Workload:
+    """x is the queries. All the heads along the third axis share one of k."""
+
+    def inputs(make: Maker) -> Inputs:
+        k = make.normal((*make.shape[:2], min(1, make.shape[2]), make.shape[3]), make.dtypes.x)
+        return {**_rotary_inputs(make), "k": k.requires_grad_()}
+
+    def fused(_: Dtypes, x: Tensor, cos: Tensor, sin: Tensor, k: Tensor) -> Any:
+        return mk.rotary_embedding_qk(x, k, cos, sin)
+
+    def eager(drop: Drop, x: Tensor, cos: Tensor, sin: Tensor, k: Tensor) -> Any:
+        return _eager_rotary(drop, x, cos, sin), _eager_rotary(drop, k, cos, sin)
+
+    passes = (2.25, 2.25)  # with the eight heads that are timed
+    return Workload(
+        "rotary_qk", "rotary", inputs, fused, eager, passes, "parameters", least_width=2
+    )
 
 
 _GELU_ERF = partial(mk.bias_gelu, approximate="none")
@@ -197,19 +264,14 @@ WORKLOADS = {
         _norm("rms_norm", from_output=False),
         _norm("rms_norm", from_output=True),
         _activation("bias_gelu", "bias_gelu", mk.bias_gelu, partial(F.gelu, approximate="tanh"), 1),
-        _activation("bias_gelu_erf", "bias_gelu", _GELU_ERF, F.gelu, 1),
-        _activation("swiglu", "swiglu", mk.swiglu, _eager_swiglu, 2),
+        _activation("bias_gelu_erf", "bias_gelu", _GELU_ERF, F.gelu, 1, like="bias_gelu"),
+        *map(_gated, ACTIVATIONS),
         _dropout_add(),
         _dropout_add("layer_norm"),
         _dropout_add("rms_norm"),
-        Workload(
-            "cross_entropy",
-            "cross_entropy",
-            _cross_entropy_inputs,
-            lambda _, x, target: mk.vocab_parallel_cross_entropy(x, target, 0.1),
-            _eager_cross_entropy,
-            passes=(1, 2),
-        ),
+        _cross_entropy("cross_entropy"),
+        _cross_entropy("cross_entropy_capped", like="cross_entropy", z_loss=0.01, soft_cap=8.0),
+        _linear_cross_entropy(),
         Workload(
             "rotary",
             "rotary",
@@ -220,6 +282,7 @@ WORKLOADS = {
             mixes="parameters",
             least_width=2,
         ),
+        _rotary_qk(),
     )
 }
 OPS = tuple(dict.fromkeys(workload.op for workload in WORKLOADS.values()))

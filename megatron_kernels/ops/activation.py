@@ -1,14 +1,15 @@
-"""Bias-GELU and SwiGLU. The kernels are in activation.h."""
+"""Bias-GELU and the gated activations."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron_kernels.kernels import activation as kernels
 from megatron_kernels.runtime.arguments import (
-    address,
     check_like,
     check_rows,
     check_tensor,
@@ -17,9 +18,29 @@ from megatron_kernels.runtime.arguments import (
     parameter_dtype,
     working_dtype,
 )
-from megatron_kernels.runtime.kernel import Choice, Kernel
 from megatron_kernels.runtime.launch import Launch
 from megatron_kernels.runtime.operator import define
+
+
+class Activation(NamedTuple):
+    function: str  # its struct in activation.h
+    value: Callable[[Tensor], Tensor]
+    gradient: Callable[[Tensor, Tensor], Tensor]  # of dy and x
+
+
+_aten = torch.ops.aten
+ACTIVATIONS = {
+    "silu": Activation("Silu", F.silu, _aten.silu_backward),
+    "gelu": Activation("GeluErf", F.gelu, _aten.gelu_backward),
+    "gelu_tanh": Activation(
+        "GeluTanh",
+        partial(F.gelu, approximate="tanh"),
+        partial(_aten.gelu_backward, approximate="tanh"),
+    ),
+    "relu": Activation("Relu", F.relu, partial(_aten.threshold_backward, threshold=0)),
+    "identity": Activation("Identity", lambda x: x, lambda dy, x: dy),
+}
+_BY_FUNCTION = {activation.function: activation for activation in ACTIVATIONS.values()}
 
 
 def bias_gelu(x: Tensor, bias: Tensor | None = None, *, approximate: str = "tanh") -> Tensor:
@@ -30,51 +51,48 @@ def bias_gelu(x: Tensor, bias: Tensor | None = None, *, approximate: str = "tanh
     return activation_forward(x, bias, "GeluTanh" if approximate == "tanh" else "GeluErf")
 
 
-def swiglu(x: Tensor, bias: Tensor | None = None, *, gate: str = "first") -> Tensor:
-    """`F.silu(a) * b`, for the halves of the last axis of `x + bias`. `gate` says which is a."""
+def gated_activation(
+    x: Tensor, bias: Tensor | None = None, *, activation: str = "silu", gate: str = "first"
+) -> Tensor:
+    """`activation(a) * b`, for the halves of the last axis of `x + bias`. `gate` says which is a.
+
+    `activation` is "silu", "gelu", "gelu_tanh", "relu" or "identity".
+    """
     check_tensor("x", x)
+    if not isinstance(activation, str) or activation not in ACTIVATIONS:
+        raise ValueError(f"activation is {activation!r}, but must be one of {list(ACTIVATIONS)}")
     if gate not in ("first", "second"):
         raise ValueError(f'gate is {gate!r}, but must be "first" or "second"')
-    return activation_forward(x, bias, "Silu", gate == "second")
+    function, swapped, gated = ACTIVATIONS[activation].function, gate == "second", True
+    return activation_forward(x, bias, function, swapped, gated)
 
 
-_FORWARD = Kernel(
-    "activation_forward",
-    "common/activation.h",
-    "ActivationForward<{0}, {1}, {2}, {3}, {S}>",
-    "Pq P qq P",
-    "gated",
-)
-_BACKWARD = Kernel(
-    "activation_backward",
-    "common/activation.h",
-    "ActivationBackward<{0}, {1}, {2}, {3}, {S}>",
-    "Pq Pq P qq P",
-    "gated",
-)
-_GELU_FORMS = {"GeluTanh": "tanh", "GeluErf": "none"}
+def swiglu(x: Tensor, bias: Tensor | None = None, *, gate: str = "first") -> Tensor:
+    """`gated_activation` with SiLU."""
+    return gated_activation(x, bias, gate=gate)
 
 
 class ActivationForward(NamedTuple):
     x: Tensor
     bias: Tensor | None
-    function: str  # its name in activation.h
+    function: str  # its struct in activation.h
     swapped: bool = False  # the gate is the second half
+    gated: bool = False  # Silu is in any case
 
     @property
-    def gated(self) -> bool:
-        return self.function == "Silu"
+    def has_gate(self) -> bool:
+        return self.gated or self.function == "Silu"
 
     @property
     def y_shape(self) -> tuple[int, ...]:
-        return (*self.x.shape[:-1], self.x.shape[-1] // (2 if self.gated else 1))
+        return (*self.x.shape[:-1], self.x.shape[-1] // (2 if self.has_gate else 1))
 
     def check(self) -> None:
         check_rows("x", self.x)
         check_like("bias", self.bias, self.x.shape[-1:])
-        if not self.gated and self.function not in _GELU_FORMS:
-            raise ValueError(f"function is {self.function!r}, not GeluTanh, GeluErf or Silu")
-        if self.gated and self.x.shape[-1] % 2:
+        if self.function not in _BY_FUNCTION:
+            raise ValueError(f"function is {self.function!r}, not one of {list(_BY_FUNCTION)}")
+        if self.has_gate and self.x.shape[-1] % 2:
             raise ValueError(f"x has shape {list(self.x.shape)}, but its last size must be even")
 
     def outputs(self) -> Tensor:
@@ -83,46 +101,51 @@ class ActivationForward(NamedTuple):
     def launch(self, launch: Launch, y: Tensor) -> None:
         cols = y.shape[-1]
         launch.run(
-            _FORWARD,
-            "two_inputs" if self.gated else "one_input",
+            kernels.FORWARD,
             self.choices(),
-            y.numel() // cols,
-            cols,
-            *self.input_fields(launch),
-            launch.rows(y),
+            kernels.ForwardParams(in_=self.input(launch), y=launch.rows(y)),
+            table="two_inputs" if self.has_gate else "one_input",
+            rows=y.numel() // cols,
+            cols=cols,
         )
 
-    def input_fields(self, launch: Launch) -> tuple[int, ...]:
-        return *launch.matrix(self.x, self.x.shape[-1]), launch.columns(self.bias), *self.starts()
+    def choices(self) -> kernels.Choices:
+        parameters = parameter_dtype(self.x.dtype, self.bias)
+        return kernels.Choices(self.function, self.has_gate, self.x.dtype, parameters)
+
+    def input(self, launch: Launch) -> kernels.Input:
+        x = launch.matrix(self.x, self.x.shape[-1])
+        return kernels.Input(x=x, bias=launch.columns(self.bias), starts=self.starts())
 
     def starts(self) -> tuple[int, int]:
         """The first columns of a and b."""
         half = self.x.shape[-1] // 2
-        return (half, 0) if self.gated and self.swapped else (0, half)
-
-    def in_order(self, halves: Sequence[Tensor]) -> Sequence[Tensor]:
-        return halves[::-1] if self.swapped else halves
-
-    def choices(self) -> tuple[Choice, ...]:
-        return self.function, self.gated, self.x.dtype, parameter_dtype(self.x.dtype, self.bias)
+        return (half, 0) if self.has_gate and self.swapped else (0, half)
 
     def formula(self) -> Tensor:
-        if self.gated:
-            a, b = self.in_order(self.biased().chunk(2, -1))
-            return F.silu(a) * b
-        return F.gelu(self.biased(), approximate=_GELU_FORMS[self.function])
+        value = _BY_FUNCTION[self.function].value
+        if not self.has_gate:
+            return value(self.biased())
+        a, b = self.halves()
+        return value(a) * b
 
     def biased(self) -> Tensor:
         x = self.x.to(working_dtype(self.x.dtype))
         return x if self.bias is None else x + self.bias.to(x.dtype)
 
+    def halves(self) -> tuple[Tensor, Tensor]:
+        first, second = self.biased().chunk(2, -1)
+        return (second, first) if self.swapped else (first, second)
+
     def save(self, ctx: Any, y: Tensor) -> None:
-        ctx.settings = self[2:]
+        ctx.options = (self.function, self.swapped, self.gated)
         ctx.save_for_backward(self.x, self.bias)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
-        return activation_backward(dy, *ctx.saved_tensors, *ctx.settings)
+        x, bias = ctx.saved_tensors
+        function, swapped, gated = ctx.options
+        return activation_backward(dy, x, bias, function, swapped, gated)
 
 
 class ActivationBackward(NamedTuple):
@@ -131,9 +154,10 @@ class ActivationBackward(NamedTuple):
     bias: Tensor | None
     function: str
     swapped: bool = False
+    gated: bool = False
 
     def forward(self) -> ActivationForward:
-        return ActivationForward(*self[1:])
+        return ActivationForward(self.x, self.bias, self.function, self.swapped, self.gated)
 
     def check(self) -> None:
         forward = self.forward()
@@ -145,30 +169,30 @@ class ActivationBackward(NamedTuple):
 
     def launch(self, launch: Launch, dx: Tensor, dbias: Tensor) -> None:
         forward, cols = self.forward(), self.dy.shape[-1]
+        params = kernels.BackwardParams(
+            dy=launch.matrix(self.dy, cols), in_=forward.input(launch), dx=launch.rows(dx)
+        )
+        starts = forward.starts() if forward.has_gate else (0,)
         launch.run(
-            _BACKWARD,
-            "inputs_with_sums",
+            kernels.BACKWARD,
             forward.choices(),
-            self.dy.numel() // cols,
-            cols,
-            *launch.matrix(self.dy, cols),
-            *forward.input_fields(launch),
-            launch.rows(dx),
-            sums=[address(dbias[start:]) for start in forward.starts()[: 1 + forward.gated]],
+            params,
+            table="inputs_with_sums",
+            rows=self.dy.numel() // cols,
+            cols=cols,
+            sums=[launch.total(dbias[start:]) for start in starts],
         )
 
     def formula(self) -> tuple[Tensor, Tensor | None]:
-        forward = self.forward()
-        x = forward.biased()
-        dy = self.dy.to(x.dtype)
-        if forward.gated:
-            a, b = forward.in_order(x.chunk(2, -1))
-            dx = torch.cat(
-                [*forward.in_order([torch.ops.aten.silu_backward(dy * b, a), dy * F.silu(a)])], -1
-            )
+        forward, activation = self.forward(), _BY_FUNCTION[self.function]
+        dy = self.dy.to(working_dtype(self.x.dtype))
+        if forward.has_gate:
+            a, b = forward.halves()
+            da, db = activation.gradient(dy * b, a), dy * activation.value(a)
+            dx = torch.cat([db, da] if self.swapped else [da, db], -1)
         else:
-            dx = torch.ops.aten.gelu_backward(dy, x, approximate=_GELU_FORMS[self.function])
-        return dx, None if self.bias is None else dx.reshape(-1, x.shape[-1]).sum(0)
+            dx = activation.gradient(dy, forward.biased())
+        return dx, None if self.bias is None else dx.reshape(-1, dx.shape[-1]).sum(0)
 
 
 activation_forward = define(ActivationForward)

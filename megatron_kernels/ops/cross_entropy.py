@@ -1,13 +1,22 @@
 """Cross entropy straight from 16-bit logits, which may be sharded by vocabulary."""
 
-import math
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_kernels.runtime import prebuild
+from megatron_kernels.ops.logits import (
+    NO_CAP,
+    STATISTICS,
+    Logits,
+    Loss,
+    as_cap,
+    as_words,
+    gathered,
+    merged,
+    shard_of,
+)
 from megatron_kernels.runtime.arguments import (
     check_like,
     check_range,
@@ -16,7 +25,6 @@ from megatron_kernels.runtime.arguments import (
     empty_like,
     working_dtype,
 )
-from megatron_kernels.runtime.kernel import Kernel
 from megatron_kernels.runtime.launch import Launch
 from megatron_kernels.runtime.operator import define
 
@@ -27,45 +35,30 @@ def vocab_parallel_cross_entropy(
     label_smoothing: float = 0.0,
     *,
     group: "dist.ProcessGroup | None" = None,
+    z_loss: float = 0.0,
+    soft_cap: float | None = None,
 ) -> Tensor:
     """The fp32 loss of each target, as `F.cross_entropy` over the last axis of `logits`.
 
     With `group`, each of its ranks holds an equal part of the vocabulary, in rank order.
     A negative target is ignored and has loss 0; one past the vocabulary has loss NaN.
+    `soft_cap` first makes each logit `soft_cap * tanh(logit / soft_cap)`, and `z_loss` adds that
+    multiple of the square of their logsumexp.
     """
     check_tensor("logits", logits)
-    check_tensor("target", target)
-    check_rows("logits", logits)
-    if target.dtype in (torch.int32, torch.int16, torch.int8, torch.uint8):
-        target = target.long()
-    if group is not None and not isinstance(group, dist.ProcessGroup):
-        raise TypeError(f"group must be a process group or None, not {type(group).__name__}")
-    if group is None or dist.get_world_size(group) == 1:
-        return cross_entropy_forward(logits, target, label_smoothing)[0]
-
-    shard, shards = dist.get_rank(group), dist.get_world_size(group)
-    _, own = cross_entropy_forward(logits.detach(), target, label_smoothing, shard, shards)
-    # Gathered by a sum, which every backend has. It is one collective where Megatron has three.
-    stats = own.new_zeros(shards, *own.shape)
-    stats[shard] = own
-    if torch.compiler.is_compiling() or prebuild.state.recording is None:
-        dist.all_reduce(stats, group=group)
-    return cross_entropy_merge(logits, target, label_smoothing, shard, shards, stats)[0]
-
-
-_LOGITS_FIELDS = "Pq P qq ff"
-_FORWARD = Kernel(
-    "cross_entropy_forward",
-    "common/cross_entropy.h",
-    "CrossEntropyForward<{0}, {S}>",
-    f"{_LOGITS_FIELDS} PP",
-)
-_BACKWARD = Kernel(
-    "cross_entropy_backward",
-    "common/cross_entropy.h",
-    "CrossEntropyBackward<{0}, {S}>",
-    f"{_LOGITS_FIELDS} PPP",
-)
+    target, cap = as_words(target), as_cap(soft_cap)
+    shard, shards = shard_of(group)
+    if shards == 1:
+        loss, _ = cross_entropy_forward(logits, target, label_smoothing, shard, shards, z_loss, cap)
+        return loss
+    _, own = cross_entropy_forward(
+        logits.detach(), target, label_smoothing, shard, shards, z_loss, cap
+    )
+    stats = gathered(own, group)
+    loss, _ = cross_entropy_merge(
+        logits, target, label_smoothing, shard, shards, stats, z_loss, cap
+    )
+    return loss
 
 
 class CrossEntropyForward(NamedTuple):
@@ -74,6 +67,16 @@ class CrossEntropyForward(NamedTuple):
     label_smoothing: float
     shard: int = 0
     shards: int = 1
+    z_loss: float = 0.0
+    soft_cap: float = NO_CAP
+
+    @property
+    def loss(self) -> Loss:
+        return Loss(self.label_smoothing, self.z_loss, self.soft_cap)
+
+    def part(self) -> Logits:
+        words = self.logits.shape[-1]
+        return Logits(self.logits, self.target, words * self.shard, words * self.shards, self.loss)
 
     def check(self) -> None:
         logits = self.logits
@@ -81,58 +84,33 @@ class CrossEntropyForward(NamedTuple):
         if logits.shape[-1] == 0:
             raise ValueError(f"logits has shape {list(logits.shape)}, but needs a word or more")
         check_like("target", self.target, logits.shape[:-1], torch.int64)
-        check_range("label_smoothing", self.label_smoothing, 0, 1)
         check_range("shard", self.shard, 0, self.shards - 1)
+        self.loss.check()
 
     def outputs(self) -> tuple[Tensor, Tensor]:
-        """The loss, and each row's maximum, sum of exponentials and expected logit."""
+        """The loss, if there is one shard, and each row's statistics."""
         loss = empty_like(self.target, working_dtype(self.logits.dtype))
-        return loss, loss.new_empty((*loss.shape, 3))
+        return loss, loss.new_empty((*loss.shape, STATISTICS))
 
     def launch(self, launch: Launch, loss: Tensor, stats: Tensor) -> None:
-        fields = (*self.fields(launch), loss.data_ptr(), stats.data_ptr())
-        choices, cols = (self.logits.dtype,), self.logits.shape[-1]
-        launch.run(_FORWARD, "cross_entropy", choices, loss.numel(), cols, *fields)
-
-    def fields(self, launch: Launch) -> tuple[float, ...]:
-        cols, smoothing = self.logits.shape[-1], self.label_smoothing
-        vocabulary = cols * self.shards
-        return (
-            *launch.matrix(self.logits, cols),
-            launch.values(self.target),
-            cols * self.shard,
-            vocabulary,
-            1 - smoothing,
-            smoothing / vocabulary,
-        )
+        self.part().launch_forward(launch, loss, stats)
 
     def formula(self) -> tuple[Tensor, Tensor]:
-        x, weights = self.logits.to(working_dtype(self.logits.dtype)), self.smoothed_target()
-        largest = x.amax(-1)
-        total = _exp_below(x, largest[..., None]).sum(-1)
-        expected = (x * weights).masked_fill(weights == 0, 0).sum(-1)
-        return _loss_and_stats(self.target, largest, total, expected)
-
-    def smoothed_target(self) -> Tensor:
-        """This shard's part of the distribution."""
-        cols, smoothing, target = (
-            self.logits.shape[-1],
-            self.label_smoothing,
-            self.target[..., None],
-        )
-        words = torch.arange(cols, device=target.device) + cols * self.shard
-        hit = (words == target).to(working_dtype(self.logits.dtype))
-        weights = hit * (1 - smoothing) + smoothing / (cols * self.shards)
-        return weights.masked_fill(target >= cols * self.shards, math.nan)
+        stats = self.part().statistics()
+        return self.loss.of(self.target, stats), stats
 
     def save(self, ctx: Any, loss: Tensor, stats: Tensor) -> None:
-        ctx.settings = self[2:]
+        ctx.options = (self.label_smoothing, self.shard, self.shards, self.z_loss, self.soft_cap)
         ctx.save_for_backward(self.logits, stats, self.target)
 
     @staticmethod
     def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor]:
         logits, stats, target = ctx.saved_tensors
-        return (cross_entropy_backward(logits, dloss, stats, target, *ctx.settings),)
+        label_smoothing, shard, shards, z_loss, soft_cap = ctx.options
+        dlogits = cross_entropy_backward(
+            logits, dloss, stats, target, label_smoothing, shard, shards, z_loss, soft_cap
+        )
+        return (dlogits,)
 
 
 class CrossEntropyMerge(NamedTuple):
@@ -144,25 +122,22 @@ class CrossEntropyMerge(NamedTuple):
     shard: int
     shards: int
     stats: Tensor
-
-    def forward(self) -> CrossEntropyForward:
-        return CrossEntropyForward(*self[:5])
+    z_loss: float = 0.0
+    soft_cap: float = NO_CAP
 
     def check(self) -> None:
-        self.forward().check()
-        check_like("stats", self.stats, (self.shards, *self.target.shape, 3))
+        _forward_of(self).check()
+        check_like("stats", self.stats, (self.shards, *self.target.shape, STATISTICS))
 
     def outputs(self) -> tuple[Tensor, Tensor]:
-        return self.forward().outputs()
+        return _forward_of(self).outputs()
 
     def formula(self) -> tuple[Tensor, Tensor]:
-        maxima, sums, expected = self.stats.unbind(-1)
-        largest = maxima.amax(0)
-        total = (sums * _exp_below(maxima, largest)).sum(0)
-        return _loss_and_stats(self.target, largest, total, expected.sum(0))
+        stats = merged(self.stats)
+        return _forward_of(self).loss.of(self.target, stats), stats
 
     def save(self, ctx: Any, loss: Tensor, stats: Tensor) -> None:
-        self.forward().save(ctx, loss, stats)
+        _forward_of(self).save(ctx, loss, stats)
 
     @staticmethod
     def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor]:
@@ -177,48 +152,35 @@ class CrossEntropyBackward(NamedTuple):
     label_smoothing: float
     shard: int = 0
     shards: int = 1
-
-    def forward(self) -> CrossEntropyForward:
-        return CrossEntropyForward(self.logits, *self[3:])
+    z_loss: float = 0.0
+    soft_cap: float = NO_CAP
 
     def check(self) -> None:
-        self.forward().check()
+        _forward_of(self).check()
         dtype = working_dtype(self.logits.dtype)
         check_like("dloss", self.dloss, self.target.shape, dtype)
-        check_like("stats", self.stats, (*self.target.shape, 3), dtype)
+        check_like("stats", self.stats, (*self.target.shape, STATISTICS), dtype)
 
     def outputs(self) -> Tensor:
         return empty_like(self.logits)
 
     def launch(self, launch: Launch, dx: Tensor) -> None:
-        launch.run(
-            _BACKWARD,
-            "one_input",
-            (dx.dtype,),
-            self.target.numel(),
-            dx.shape[-1],
-            *self.forward().fields(launch),
-            launch.values(self.dloss),
-            launch.values(self.stats),
-            launch.rows(dx),
-        )
+        _forward_of(self).part().launch_backward(launch, self.dloss, self.stats, dx)
 
     def formula(self) -> Tensor:
-        largest, total, _ = self.stats.split(1, -1)
-        probabilities = _exp_below(self.logits.to(total.dtype), largest) / total
-        dx = (probabilities - self.forward().smoothed_target()) * self.dloss[..., None]
-        return dx.masked_fill(self.target[..., None] < 0, 0)
+        return _forward_of(self).part().gradient(self.dloss, self.stats)
 
 
-def _exp_below(x: Tensor, largest: Tensor) -> Tensor:
-    return (x - largest.masked_fill(largest == -math.inf, 0)).exp()
-
-
-def _loss_and_stats(
-    target: Tensor, largest: Tensor, total: Tensor, expected: Tensor
-) -> tuple[Tensor, Tensor]:
-    loss = (largest - expected + total.log()).masked_fill(target < 0, 0)
-    return loss, torch.stack([largest, total, expected], -1)
+def _forward_of(call: CrossEntropyMerge | CrossEntropyBackward) -> CrossEntropyForward:
+    return CrossEntropyForward(
+        logits=call.logits,
+        target=call.target,
+        label_smoothing=call.label_smoothing,
+        shard=call.shard,
+        shards=call.shards,
+        z_loss=call.z_loss,
+        soft_cap=call.soft_cap,
+    )
 
 
 cross_entropy_forward = define(CrossEntropyForward)

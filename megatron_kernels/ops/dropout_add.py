@@ -1,33 +1,35 @@
-"""Bias, dropout and a residual connection. The kernels are in dropout_add.h."""
+"""Bias, dropout and a residual connection."""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from megatron_kernels.kernels import dropout_add as kernels
 from megatron_kernels.runtime import dropout
 from megatron_kernels.runtime.arguments import (
-    address,
     check_dtype,
     check_like,
     check_range,
     check_rows,
     check_tensor,
+    converted,
     empty_like,
     gradient_for,
     parameter_dtype,
     working_dtype,
 )
-from megatron_kernels.runtime.kernel import Kernel
 from megatron_kernels.runtime.launch import Launch
 from megatron_kernels.runtime.operator import define
+from megatron_kernels.runtime.structs import NULL
 
 
 def bias_dropout_add(
     x: Tensor, bias: Tensor | None, residual: Tensor, p: float = 0.0, training: bool = True
 ) -> Tensor:
     """`residual + F.dropout(x + bias, p, training)`, in the wider dtype of x and the residual."""
-    return dropout_add_forward(x, bias, *prepare(x, residual, p, training))
+    residual, p, seed = prepare(x, residual, p, training)
+    return dropout_add_forward(x, bias, residual, p, seed)
 
 
 def prepare(
@@ -42,25 +44,9 @@ def prepare(
     if residual.dtype != x.dtype:
         check_dtype("x", x.dtype)
         check_dtype("residual", residual.dtype)
-        residual = residual.to(torch.promote_types(x.dtype, residual.dtype))
+        residual = converted("residual", residual, torch.promote_types(x.dtype, residual.dtype))
     p = p if training else 0.0
     return residual, p, dropout.draw_seed("p", p, x.device)
-
-
-SOURCE_FIELDS = f"Pq P Pq P {dropout.FIELDS}"
-SINK_FIELDS = f"Pq P P {dropout.FIELDS}"
-_FORWARD = Kernel(
-    "dropout_add_forward",
-    "common/dropout_add.h",
-    "DropoutAddForward<{0}, {1}, {2}, {S}>",
-    SOURCE_FIELDS,
-)
-_BACKWARD = Kernel(
-    "dropout_add_backward",
-    "common/dropout_add.h",
-    "DropoutAddBackward<{0}, {1}, {2}, {S}>",
-    SINK_FIELDS,
-)
 
 
 class DropoutAddForward(NamedTuple):
@@ -81,18 +67,24 @@ class DropoutAddForward(NamedTuple):
 
     def launch(self, launch: Launch, total: Tensor) -> None:
         x, cols = self.x, total.shape[-1]
-        choices = (x.dtype, parameter_dtype(x.dtype, self.bias), total.dtype)
-        fields = self.source_fields(launch, total)
-        launch.run(_FORWARD, "two_inputs", choices, total.numel() // cols, cols, *fields)
+        parameters = parameter_dtype(x.dtype, self.bias)
+        launch.run(
+            kernels.FORWARD,
+            kernels.Choices(x=x.dtype, parameters=parameters, total=total.dtype),
+            kernels.ForwardParams(self.source(launch, total)),
+            table="two_inputs",
+            rows=total.numel() // cols,
+            cols=cols,
+        )
 
-    def source_fields(self, launch: Launch, total: Tensor) -> tuple[float, ...]:
+    def source(self, launch: Launch, total: Tensor) -> kernels.Source:
         cols = total.shape[-1]
-        return (
-            *launch.matrix(self.x, cols),
-            launch.columns(self.bias),
-            *launch.matrix(self.residual, cols),
-            launch.rows(total),
-            *dropout.fields(launch, self.p, self.seed),
+        return kernels.Source(
+            x=launch.matrix(self.x, cols),
+            bias=launch.columns(self.bias),
+            residual=launch.matrix(self.residual, cols),
+            total=launch.rows(total),
+            dropout=dropout.params(launch, self.p, self.seed),
         )
 
     def formula(self) -> Tensor:
@@ -101,16 +93,23 @@ class DropoutAddForward(NamedTuple):
         return self.residual + dropout.formula(biased, self.p, self.seed)
 
     def save(self, ctx: Any, total: Tensor) -> None:
-        ctx.settings = (self.p, self.x.dtype)
+        ctx.options = (self.p, self.x.dtype)
         ctx.save_for_backward(self.bias, self.seed)
 
     @staticmethod
     def backward(ctx: Any, dtotal: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
-        call = DropoutAddBackward(dtotal, *ctx.saved_tensors, *ctx.settings)
-        if call.dx_is_dtotal and call.bias is None:
+        bias, seed = ctx.saved_tensors
+        p, x_dtype = ctx.options
+        dx_is_dtotal = passes_through(seed, x_dtype, dtotal.dtype)
+        if dx_is_dtotal and bias is None:
             return dtotal, None, dtotal
-        dx, dbias = dropout_add_backward(*call)
-        return dtotal if call.dx_is_dtotal else dx, dbias, dtotal
+        dx, dbias = dropout_add_backward(dtotal, bias, seed, p, x_dtype)
+        return dtotal if dx_is_dtotal else dx, dbias, dtotal
+
+
+def passes_through(seed: Tensor | None, x_dtype: torch.dtype, total_dtype: torch.dtype) -> bool:
+    """Whether x has the very gradient of the total."""
+    return seed is None and x_dtype == total_dtype
 
 
 class DropoutAddBackward(NamedTuple):
@@ -123,7 +122,7 @@ class DropoutAddBackward(NamedTuple):
     @property
     def dx_is_dtotal(self) -> bool:
         """Then dx is not written, and has no elements."""
-        return self.seed is None and self.dx_dtype == self.dtotal.dtype
+        return passes_through(self.seed, self.dx_dtype, self.dtotal.dtype)
 
     def check(self) -> None:
         check_rows("dtotal", self.dtotal)
@@ -139,17 +138,21 @@ class DropoutAddBackward(NamedTuple):
 
     def launch(self, launch: Launch, dx: Tensor, dbias: Tensor) -> None:
         dtotal, cols = self.dtotal, self.dtotal.shape[-1]
+        parameters = parameter_dtype(dx.dtype, self.bias)
+        sink = kernels.Sink(
+            dtotal=launch.matrix(dtotal, cols),
+            dresidual=NULL,
+            dx=launch.rows(None if self.dx_is_dtotal else dx),
+            dropout=dropout.params(launch, self.p, self.seed),
+        )
         launch.run(
-            _BACKWARD,
-            "one_input_with_sums",
-            (dx.dtype, parameter_dtype(dx.dtype, self.bias), dtotal.dtype),
-            dtotal.numel() // cols,
-            cols,
-            *launch.matrix(dtotal, cols),
-            0,
-            launch.rows(None if self.dx_is_dtotal else dx),
-            *dropout.fields(launch, self.p, self.seed),
-            sums=(address(dbias),),
+            kernels.BACKWARD,
+            kernels.Choices(x=dx.dtype, parameters=parameters, total=dtotal.dtype),
+            kernels.BackwardParams(sink),
+            table="one_input_with_sums",
+            rows=dtotal.numel() // cols,
+            cols=cols,
+            sums=[launch.total(dbias)],
         )
 
     def formula(self) -> tuple[Tensor | None, Tensor | None]:

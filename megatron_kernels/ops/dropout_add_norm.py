@@ -1,21 +1,20 @@
-"""Bias-dropout-add and the norm that follows it, in one kernel from norm.h and dropout_add.h."""
+"""Bias-dropout-add and the norm that follows it, in one kernel."""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from megatron_kernels.kernels import dropout_add as kernels
 from megatron_kernels.ops.dropout_add import (
-    SINK_FIELDS,
-    SOURCE_FIELDS,
     DropoutAddBackward,
     DropoutAddForward,
+    passes_through,
     prepare,
 )
-from megatron_kernels.ops.norm import AFFINE_FIELDS, NormBackward, NormForward, default_rms_eps
+from megatron_kernels.ops.norm import NormBackward, NormForward, default_rms_eps
 from megatron_kernels.runtime import dropout
-from megatron_kernels.runtime.arguments import address, check_like, in_one_dtype, parameter_dtype
-from megatron_kernels.runtime.kernel import Kernel
+from megatron_kernels.runtime.arguments import check_like, in_one_dtype, parameter_dtype
 from megatron_kernels.runtime.launch import Launch
 from megatron_kernels.runtime.operator import define
 
@@ -35,10 +34,12 @@ def bias_dropout_add_layer_norm(
 ) -> tuple[Tensor, Tensor]:
     """`layer_norm(total)` over the last axis, and `total`, which is `bias_dropout_add`'s result."""
     residual, p, seed = prepare(x, residual, p, training)
-    bias, weight, norm_bias = in_one_dtype(bias, weight, norm_bias)
-    return dropout_add_norm_forward(
-        x, bias, residual, weight, norm_bias, eps, False, zero_centered, out_dtype, p, seed
-    )[:2]
+    bias, weight, norm_bias = in_one_dtype(bias=bias, weight=weight, norm_bias=norm_bias)
+    rms = False
+    y, total, _mean, _rstd = dropout_add_norm_forward(
+        x, bias, residual, weight, norm_bias, eps, rms, zero_centered, out_dtype, p, seed
+    )
+    return y, total
 
 
 def bias_dropout_add_rms_norm(
@@ -55,27 +56,13 @@ def bias_dropout_add_rms_norm(
 ) -> tuple[Tensor, Tensor]:
     """`rms_norm(total)` over the last axis, and `total`, which is `bias_dropout_add`'s result."""
     residual, p, seed = prepare(x, residual, p, training)
-    bias, weight = in_one_dtype(bias, weight)
+    bias, weight = in_one_dtype(bias=bias, weight=weight)
     eps = default_rms_eps(residual) if eps is None else eps
-    return dropout_add_norm_forward(
-        x, bias, residual, weight, None, eps, True, zero_centered, out_dtype, p, seed
-    )[:2]
-
-
-_FORWARD = Kernel(
-    "dropout_add_norm_forward",
-    "common/dropout_add.h",
-    "NormForward<DropoutAddSource<{0}, {1}, {2}>, {1}, {3}, {S}, {4}>",
-    f"{SOURCE_FIELDS} {AFFINE_FIELDS} PPPf",
-    "rms",
-)
-_BACKWARD = Kernel(
-    "dropout_add_norm_backward",
-    "common/dropout_add.h",
-    "NormBackward<DropoutAddSink<{0}, {2}>, {2}, {1}, {3}, {S}, {4}, false>",
-    f"{SINK_FIELDS} {AFFINE_FIELDS} Pq Pq PP",
-    "rms",
-)
+    norm_bias, rms = None, True
+    y, total, _mean, _rstd = dropout_add_norm_forward(
+        x, bias, residual, weight, norm_bias, eps, rms, zero_centered, out_dtype, p, seed
+    )
+    return y, total
 
 
 class DropoutAddNormForward(NamedTuple):
@@ -91,14 +78,20 @@ class DropoutAddNormForward(NamedTuple):
     p: float
     seed: Tensor | None
 
-    differentiable = 2  # type: ignore[misc]
-
     def add(self) -> DropoutAddForward:
         return DropoutAddForward(self.x, self.bias, self.residual, self.p, self.seed)
 
     def norm(self) -> NormForward:
         """With the residual standing in for the total, whose shape and dtype it has."""
-        return NormForward(*self[2:9])
+        return NormForward(
+            x=self.residual,
+            weight=self.weight,
+            bias=self.norm_bias,
+            eps=self.eps,
+            rms=self.rms,
+            zero_centered=self.zero_centered,
+            out_dtype=self.out_dtype,
+        )
 
     def check(self) -> None:
         self.add().check()
@@ -110,21 +103,23 @@ class DropoutAddNormForward(NamedTuple):
         return y, self.add().outputs(), mean, rstd
 
     def launch(self, launch: Launch, y: Tensor, total: Tensor, mean: Tensor, rstd: Tensor) -> None:
-        x, cols = self.x, y.shape[-1]
-        parameters = parameter_dtype(x.dtype, self.bias, self.weight, self.norm_bias)
-        launch.run(
-            _FORWARD,
-            "add_norm",
-            (x.dtype, parameters, total.dtype, y.dtype, self.rms),
-            rstd.numel(),
-            cols,
-            *self.add().source_fields(launch, total),
-            *self.norm().affine_fields(launch, cols),
-            launch.rows(y),
-            mean.data_ptr(),
-            rstd.data_ptr(),
-            self.eps,
+        rows, cols = rstd.numel(), y.shape[-1]
+        choices = kernels.NormChoices(
+            x=self.x.dtype,
+            parameters=parameter_dtype(self.x.dtype, self.bias, self.weight, self.norm_bias),
+            total=total.dtype,
+            y=y.dtype,
+            rms=self.rms,
         )
+        params = kernels.NormForwardParams(
+            source=self.add().source(launch, total),
+            affine=self.norm().affine_params(launch, cols),
+            y=launch.rows(y),
+            mean=launch.values(mean),
+            rstd=launch.values(rstd),
+            eps=self.eps,
+        )
+        launch.run(kernels.NORM_FORWARD, choices, params, table="add_norm", rows=rows, cols=cols)
 
     def formula(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
         total = self.add().formula().to(self.residual.dtype)
@@ -132,18 +127,21 @@ class DropoutAddNormForward(NamedTuple):
         return y, total, mean, rstd
 
     def save(self, ctx: Any, y: Tensor, total: Tensor, mean: Tensor, rstd: Tensor) -> None:
-        ctx.settings = (self.rms, self.zero_centered, self.p, self.x.dtype)
-        ctx.y_dtype = y.dtype
+        ctx.options = (self.rms, self.zero_centered, self.p, self.x.dtype, y.dtype)
         ctx.save_for_backward(total, mean, rstd, self.weight, self.norm_bias, self.bias, self.seed)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None, dtotal: Tensor | None) -> tuple[Tensor, ...]:
-        saved = ctx.saved_tensors
+        total, mean, rstd, weight, norm_bias, bias, seed = ctx.saved_tensors
+        rms, centered, p, x_dtype, y_dtype = ctx.options
         if dy is None:
-            dy = torch.zeros_like(saved[0], dtype=ctx.y_dtype)
-        call = DropoutAddNormBackward(dy, dtotal, *saved, *ctx.settings)
-        dresidual, dx, dbias, dweight, dnorm_bias = dropout_add_norm_backward(*call)
-        return dresidual if call.add().dx_is_dtotal else dx, dbias, dresidual, dweight, dnorm_bias
+            dy = torch.zeros_like(total, dtype=y_dtype)
+        dresidual, dx, dbias, dweight, dnorm_bias = dropout_add_norm_backward(
+            dy, dtotal, total, mean, rstd, weight, norm_bias, bias, seed, rms, centered, p, x_dtype
+        )
+        if passes_through(seed, x_dtype, total.dtype):
+            dx = dresidual
+        return dx, dbias, dresidual, dweight, dnorm_bias
 
 
 class DropoutAddNormBackward(NamedTuple):
@@ -166,8 +164,19 @@ class DropoutAddNormBackward(NamedTuple):
         return DropoutAddBackward(self.total, self.bias, self.seed, self.p, self.dx_dtype)
 
     def norm(self) -> NormBackward:
-        options = (0.0, self.rms, self.zero_centered, False, self.total.dtype)
-        return NormBackward(self.dy, *self[2:7], *options)
+        return NormBackward(
+            dy=self.dy,
+            saved=self.total,
+            mean=self.mean,
+            rstd=self.rstd,
+            weight=self.weight,
+            bias=self.norm_bias,
+            eps=0.0,  # backward has rstd instead
+            rms=self.rms,
+            zero_centered=self.zero_centered,
+            from_output=False,
+            dx_dtype=self.total.dtype,
+        )
 
     def check(self) -> None:
         self.add().check()
@@ -177,30 +186,55 @@ class DropoutAddNormBackward(NamedTuple):
 
     def outputs(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         dresidual, dweight, dnorm_bias = self.norm().outputs()
-        return dresidual, *self.add().outputs(), dweight, dnorm_bias
+        dx, dbias = self.add().outputs()
+        return dresidual, dx, dbias, dweight, dnorm_bias
 
-    def launch(self, launch: Launch, dresidual: Tensor, dx: Tensor, *sums: Tensor) -> None:
+    def launch(
+        self,
+        launch: Launch,
+        dresidual: Tensor,
+        dx: Tensor,
+        dbias: Tensor,
+        dweight: Tensor,
+        dnorm_bias: Tensor,
+    ) -> None:
         norm, cols = self.norm(), dresidual.shape[-1]
-        parameters = parameter_dtype(dx.dtype, self.bias, self.weight, self.norm_bias)
+        choices = kernels.NormChoices(
+            x=dx.dtype,
+            parameters=parameter_dtype(dx.dtype, self.bias, self.weight, self.norm_bias),
+            total=dresidual.dtype,
+            y=self.dy.dtype,
+            rms=self.rms,
+        )
+        params = kernels.NormBackwardParams(
+            sink=kernels.Sink(
+                dtotal=launch.matrix(self.dtotal, cols),
+                dresidual=launch.rows(dresidual),
+                dx=launch.rows(dx if dx.numel() else None),
+                dropout=dropout.params(launch, self.p, self.seed),
+            ),
+            affine=norm.like_forward().affine_params(launch, cols),
+            dy=launch.matrix(self.dy, cols),
+            saved=launch.matrix(self.total, cols),
+            mean=launch.values(self.mean),
+            rstd=launch.values(self.rstd),
+        )
         launch.run(
-            _BACKWARD,
-            "add_norm_backward",
-            (dx.dtype, parameters, dresidual.dtype, self.dy.dtype, self.rms),
-            self.rstd.numel(),
-            cols,
-            *launch.matrix(self.dtotal, cols),
-            launch.rows(dresidual),
-            launch.rows(dx if dx.numel() else None),
-            *dropout.fields(launch, self.p, self.seed),
-            *norm.fields(launch, cols),
-            sums=(address(sums[0]), *norm.sums(*sums[1:])),
+            kernels.NORM_BACKWARD,
+            choices,
+            params,
+            table="add_norm_backward",
+            rows=self.rstd.numel(),
+            cols=cols,
+            sums=[launch.total(dbias), *norm.sums(launch, dweight, dnorm_bias)],
         )
 
     def formula(self) -> tuple[Tensor | None, ...]:
         dresidual, dweight, dnorm_bias = self.norm().formula()
         if self.dtotal is not None:
             dresidual = dresidual + self.dtotal.reshape(dresidual.shape)
-        return dresidual, *self.add().gradients(dresidual), dweight, dnorm_bias
+        dx, dbias = self.add().gradients(dresidual)
+        return dresidual, dx, dbias, dweight, dnorm_bias
 
 
 def _check_parameters(

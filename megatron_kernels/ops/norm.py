@@ -1,4 +1,4 @@
-"""LayerNorm and RMSNorm. The kernels are in norm.h."""
+"""LayerNorm and RMSNorm."""
 
 import math
 import numbers
@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from megatron_kernels.kernels import norm as kernels
 from megatron_kernels.runtime.arguments import (
-    address,
     check_dtype,
     check_like,
     check_range,
@@ -21,9 +21,11 @@ from megatron_kernels.runtime.arguments import (
     parameter_dtype,
     working_dtype,
 )
-from megatron_kernels.runtime.kernel import Kernel
 from megatron_kernels.runtime.launch import Launch
 from megatron_kernels.runtime.operator import define
+from megatron_kernels.runtime.structs import Pointer
+
+_LEAST_WEIGHT = 1e-6  # as in norm.h
 
 
 def layer_norm(
@@ -44,10 +46,12 @@ def layer_norm(
     """
     axes = _count_axes(x, normalized_shape)
     if isinstance(weight, Tensor) and isinstance(bias, Tensor) and weight.dtype != bias.dtype:
-        weight, bias = in_one_dtype(weight, bias)
-    return norm_forward(
-        x, weight, bias, eps, False, zero_centered, out_dtype, axes, memory_efficient
-    )[0]
+        weight, bias = in_one_dtype(weight=weight, bias=bias)
+    rms = False
+    y, _mean, _rstd = norm_forward(
+        x, weight, bias, eps, rms, zero_centered, out_dtype, axes, memory_efficient
+    )
+    return y
 
 
 def rms_norm(
@@ -63,9 +67,11 @@ def rms_norm(
     """`F.rms_norm`, with the options of `layer_norm`."""
     axes = _count_axes(x, normalized_shape)
     eps = default_rms_eps(x) if eps is None else eps
-    return norm_forward(
-        x, weight, None, eps, True, zero_centered, out_dtype, axes, memory_efficient
-    )[0]
+    bias, rms = None, True
+    y, _mean, _rstd = norm_forward(
+        x, weight, bias, eps, rms, zero_centered, out_dtype, axes, memory_efficient
+    )
+    return y
 
 
 def default_rms_eps(x: Tensor) -> float:
@@ -87,24 +93,6 @@ def _count_axes(x: Tensor, normalized_shape: int | Sequence[int]) -> int:
             f"whose shape is {list(x.shape)}"
         )
     return len(shape)
-
-
-AFFINE_FIELDS = "PPff"
-_FORWARD = Kernel(
-    "norm_forward",
-    "common/norm.h",
-    "NormForward<PlainSource<{0}>, {1}, {2}, {S}, {3}>",
-    f"Pq {AFFINE_FIELDS} PPPf",
-    "rms",
-)
-_BACKWARD = Kernel(
-    "norm_backward",
-    "common/norm.h",
-    "NormBackward<PlainSink<{0}>, {1}, {2}, {3}, {S}, {4}, {5}>",
-    f"P {AFFINE_FIELDS} Pq Pq PP",
-    "rms from_output",
-)
-_LEAST_WEIGHT = 1e-6  # as in norm.h
 
 
 class NormForward(NamedTuple):
@@ -141,23 +129,24 @@ class NormForward(NamedTuple):
         x, rows = self.x, rstd.numel()
         cols = x.numel() // rows
         parameters = parameter_dtype(x.dtype, self.weight, self.bias)
-        launch.run(
-            _FORWARD,
-            "norm",
-            (x.dtype, parameters, y.dtype, self.rms),
-            rows,
-            cols,
-            *launch.matrix(x, cols),
-            *self.affine_fields(launch, cols),
-            launch.rows(y),
-            mean.data_ptr(),
-            rstd.data_ptr(),
-            self.eps,
+        choices = kernels.ForwardChoices(x=x.dtype, parameters=parameters, y=y.dtype, rms=self.rms)
+        params = kernels.ForwardParams(
+            source=kernels.PlainSource(launch.matrix(x, cols)),
+            affine=self.affine_params(launch, cols),
+            y=launch.rows(y),
+            mean=launch.values(mean),
+            rstd=launch.values(rstd),
+            eps=self.eps,
         )
+        launch.run(kernels.FORWARD, choices, params, table="norm", rows=rows, cols=cols)
 
-    def affine_fields(self, launch: Launch, cols: int) -> tuple[int, int, float, float]:
-        offset = 1.0 if self.zero_centered or self.weight is None else 0.0
-        return launch.columns(self.weight), launch.columns(self.bias), offset, 1 / cols
+    def affine_params(self, launch: Launch, cols: int) -> kernels.Affine:
+        return kernels.Affine(
+            weight=launch.columns(self.weight),
+            bias=launch.columns(self.bias),
+            weight_offset=1.0 if self.zero_centered or self.weight is None else 0.0,
+            inverse_cols=1 / cols,
+        )
 
     def formula(self) -> tuple[Tensor, Tensor | None, Tensor]:
         x, mean = self.as_matrix(self.x), None
@@ -179,14 +168,18 @@ class NormForward(NamedTuple):
         return weight, 0 * one if self.bias is None else self.as_matrix(self.bias)
 
     def save(self, ctx: Any, y: Tensor, mean: Tensor, rstd: Tensor) -> None:
-        x, weight, bias, eps, rms, zero_centered, _, axes, from_output = self
-        ctx.settings = (eps, rms, zero_centered, from_output, x.dtype, axes)
-        kept_mean = None if rms or from_output else mean
-        ctx.save_for_backward(y if from_output else x, kept_mean, rstd, weight, bias)
+        from_output = self.memory_efficient
+        ctx.options = (self.eps, self.rms, self.zero_centered, from_output, self.x.dtype, self.axes)
+        kept_mean = None if self.rms or from_output else mean
+        ctx.save_for_backward(y if from_output else self.x, kept_mean, rstd, self.weight, self.bias)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return norm_backward(dy, *ctx.saved_tensors, *ctx.settings)
+        saved, mean, rstd, weight, bias = ctx.saved_tensors
+        eps, rms, zero_centered, from_output, x_dtype, axes = ctx.options
+        return norm_backward(
+            dy, saved, mean, rstd, weight, bias, eps, rms, zero_centered, from_output, x_dtype, axes
+        )
 
 
 class NormBackward(NamedTuple):
@@ -204,7 +197,16 @@ class NormBackward(NamedTuple):
     axes: int = 1
 
     def like_forward(self) -> NormForward:
-        return NormForward(self.saved, *self[4:9], None, self.axes)
+        return NormForward(
+            x=self.saved,
+            weight=self.weight,
+            bias=self.bias,
+            eps=self.eps,
+            rms=self.rms,
+            zero_centered=self.zero_centered,
+            out_dtype=None,
+            axes=self.axes,
+        )
 
     def check(self) -> None:
         self.like_forward().check()
@@ -224,30 +226,28 @@ class NormBackward(NamedTuple):
     def launch(self, launch: Launch, dx: Tensor, dweight: Tensor, dbias: Tensor) -> None:
         rows = self.rstd.numel()
         cols = dx.numel() // rows
-        parameters = parameter_dtype(dx.dtype, self.weight, self.bias)
-        launch.run(
-            _BACKWARD,
-            "norm_backward_from_output" if self.from_output else "norm_backward",
-            (dx.dtype, self.saved.dtype, parameters, self.dy.dtype, self.rms, self.from_output),
-            rows,
-            cols,
-            launch.rows(dx),
-            *self.fields(launch, cols),
-            sums=self.sums(dweight, dbias),
+        choices = kernels.BackwardChoices(
+            dx=dx.dtype,
+            saved=self.saved.dtype,
+            parameters=parameter_dtype(dx.dtype, self.weight, self.bias),
+            dy=self.dy.dtype,
+            rms=self.rms,
+            from_output=self.from_output,
         )
-
-    def fields(self, launch: Launch, cols: int) -> tuple[float, ...]:
-        """Those that follow the sink."""
-        return (
-            *self.like_forward().affine_fields(launch, cols),
-            *launch.matrix(self.dy, cols),
-            *launch.matrix(self.saved, cols),
-            launch.values(self.mean),
-            launch.values(self.rstd),
+        params = kernels.BackwardParams(
+            sink=kernels.PlainSink(launch.rows(dx)),
+            affine=self.like_forward().affine_params(launch, cols),
+            dy=launch.matrix(self.dy, cols),
+            saved=launch.matrix(self.saved, cols),
+            mean=launch.values(self.mean),
+            rstd=launch.values(self.rstd),
         )
+        table = "norm_backward_from_output" if self.from_output else "norm_backward"
+        sums = self.sums(launch, dweight, dbias)
+        launch.run(kernels.BACKWARD, choices, params, table=table, rows=rows, cols=cols, sums=sums)
 
-    def sums(self, dweight: Tensor, dbias: Tensor) -> tuple[int, ...]:
-        return (address(dweight),) if self.rms else (address(dweight), address(dbias))
+    def sums(self, launch: Launch, dweight: Tensor, dbias: Tensor) -> list[Pointer]:
+        return [launch.total(dweight)] if self.rms else [launch.total(dweight), launch.total(dbias)]
 
     def formula(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
         forward = self.like_forward()._replace(x=self.saved.to(self.rstd.dtype))

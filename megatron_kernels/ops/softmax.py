@@ -1,4 +1,4 @@
-"""Scaled softmax, with a mask, the causal rule and dropout. The kernels are in softmax.h."""
+"""Scaled softmax, with a mask, the causal rule and dropout."""
 
 import functools
 import math
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from megatron_kernels.kernels import softmax as kernels
 from megatron_kernels.runtime import dropout
 from megatron_kernels.runtime.arguments import (
     FP32_MAX,
@@ -15,13 +16,21 @@ from megatron_kernels.runtime.arguments import (
     check_like,
     check_range,
     check_rows,
+    check_storage,
     check_tensor,
     empty_like,
     working_dtype,
 )
-from megatron_kernels.runtime.kernel import Choice, Kernel
-from megatron_kernels.runtime.launch import Launch, RowMap, row_map, row_map_fields
+from megatron_kernels.runtime.indexing import Axis, RowMap, row_map
+from megatron_kernels.runtime.kernel import Choices, Kernel
+from megatron_kernels.runtime.launch import Launch, with_contiguous_rows
 from megatron_kernels.runtime.operator import define
+
+Strides = tuple[int, ...]
+
+# From this width, rows are far enough apart that their order costs nothing in memory.
+_REORDERED_COLS = 1024
+_LEAST_SCALE = 1e-30  # that the kernels for aligned rows take; it must be positive in fp32
 
 
 def scaled_masked_softmax(
@@ -46,6 +55,8 @@ def scaled_masked_softmax(
                 "but must be a number or a real 0-d tensor"
             )
         check_constant("scale", scale)
+        if not torch.compiler.is_compiling():
+            check_storage("scale", scale)
         # Reading a GPU tensor's value here would stall the stream, so the kernel does it.
         if scale.device == x.device or torch.compiler.is_compiling():
             factor = scale.to(x.device, working_dtype(x.dtype))
@@ -53,28 +64,8 @@ def scaled_masked_softmax(
         else:
             scale = float(scale)
     seed = dropout.draw_seed("dropout_p", dropout_p, x.device)
-    return softmax_forward(x, mask, scale, causal, dropout_p, seed, factor)[0]
-
-
-_FIELDS = f"{row_map_fields(5)} PPPPP qq {dropout.FIELDS} Pf"
-_FORWARD = Kernel(
-    "softmax_forward",
-    "common/softmax.h",
-    "SoftmaxForward<{0}, {S}, {1}, {2}>",
-    _FIELDS,
-    "masked dropout",
-)
-_BACKWARD = Kernel("softmax_backward", "common/softmax.h", "SoftmaxBackward<{0}, {S}>", _FIELDS)
-_DROPOUT_BACKWARD = Kernel(
-    "softmax_dropout_backward",
-    "common/softmax.h",
-    "SoftmaxDropoutBackward<{0}, {S}, {1}>",
-    _FIELDS,
-    "masked",
-)
-# From this width, rows are far enough apart that their order costs nothing in memory.
-_REORDERED_COLS = 1024
-_LEAST_SCALE = 1e-30  # that the kernels for aligned rows take; it must be positive in fp32
+    y, _stats = softmax_forward(x, mask, scale, causal, dropout_p, seed, factor)
+    return y
 
 
 class SoftmaxForward(NamedTuple):
@@ -105,52 +96,47 @@ class SoftmaxForward(NamedTuple):
     def launch(self, launch: Launch, y: Tensor, stats: Tensor) -> None:
         masked, drops = self.mask is not None, self.seed is not None
         table = "softmax_dropout" if drops else "masked_softmax" if masked else "softmax"
-        self.run(launch, _FORWARD, table, (y.dtype, masked, drops), y, stats)
+        choices = kernels.ForwardChoices(x=y.dtype, masked=masked, dropout=drops)
+        self.run(launch, kernels.FORWARD, choices, table, out=y, stats=stats)
 
     def run(
         self,
         launch: Launch,
-        kernel: Kernel,
+        kernel: Kernel[Choices, kernels.Params],
+        choices: Choices,
         table: str,
-        choices: tuple[Choice, ...],
         out: Tensor,
         stats: Tensor | None = None,
         dy: Tensor | None = None,
     ) -> None:
         """All three kernels take the same arguments."""
         shape, cols = out.shape, out.shape[-1]
-        x = launch.with_contiguous_rows(self.x)
-        dy = None if dy is None else launch.with_contiguous_rows(dy)
+        x = with_contiguous_rows(self.x)
+        dy = None if dy is None else with_contiguous_rows(dy)
         mask = None if self.mask is None else self.mask.expand(shape)
         layout = _layout(shape, self.causal, x.stride(), _strides(mask), _strides(dy))
         if layout is None:
-            x, mask, dy = (t if t is None else t.contiguous() for t in (x, mask, dy))  # type: ignore[assignment]
+            x, mask, dy = x.contiguous(), _contiguous(mask), _contiguous(dy)
             layout = _layout(shape, self.causal, x.stride(), _strides(mask), _strides(dy))
         assert layout is not None
-        axes, stride_bits = layout
+        launch.note_stride(layout.common_stride)
         mask_step = 1 if mask is None else mask.stride(-1)
-        launch.note_strides(stride_bits)
-        launch.note_irregular(
-            mask_step != 1 or self.factor is not None or self.scale < _LEAST_SCALE
+        if mask_step != 1 or self.factor is not None or self.scale < _LEAST_SCALE:
+            launch.require_ragged()
+        params = kernels.Params(
+            map=layout.struct,
+            in_=launch.rows(x),
+            mask=launch.side_rows(mask),
+            dy=launch.rows(dy),
+            out=launch.rows(out),
+            stats=launch.values(stats),
+            mask_step=mask_step,
+            first_visible=cols - shape[-2] + 1 if self.causal else cols,
+            dropout=dropout.params(launch, self.p, self.seed),
+            factor=launch.values(self.factor),
+            scale=self.scale,
         )
-        launch.run(
-            kernel,
-            table,
-            choices,
-            out.numel() // cols,
-            cols,
-            *axes,
-            launch.rows(x),
-            launch.side_rows(mask),
-            launch.rows(dy),
-            launch.rows(out),
-            launch.values(stats),
-            mask_step,
-            cols - shape[-2] + 1 if self.causal else cols,
-            *dropout.fields(launch, self.p, self.seed),
-            launch.values(self.factor),
-            self.scale,
-        )
+        launch.run(kernel, choices, params, table=table, rows=out.numel() // cols, cols=cols)
 
     def formula(self) -> tuple[Tensor, Tensor | None]:
         probabilities, stats = self.probabilities()
@@ -180,7 +166,7 @@ class SoftmaxForward(NamedTuple):
         return scale if self.factor is None else scale * self.factor
 
     def save(self, ctx: Any, y: Tensor, stats: Tensor) -> None:
-        ctx.settings = (self.scale, self.causal, self.p)
+        ctx.options = (self.scale, self.causal, self.p)
         if self.seed is None:
             ctx.save_for_backward(self.factor, y)
         else:
@@ -188,7 +174,7 @@ class SoftmaxForward(NamedTuple):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor]:
-        scale, causal, p = ctx.settings
+        scale, causal, p = ctx.options
         factor, *saved = ctx.saved_tensors
         if len(saved) == 1:
             return (softmax_backward(dy, saved[0], scale, causal, factor),)
@@ -204,7 +190,9 @@ class SoftmaxBackward(NamedTuple):
     factor: Tensor | None = None
 
     def like_forward(self) -> SoftmaxForward:
-        return SoftmaxForward(self.y, None, self.scale, self.causal, 0.0, None, self.factor)
+        return SoftmaxForward(
+            self.y, None, self.scale, self.causal, p=0.0, seed=None, factor=self.factor
+        )
 
     def check(self) -> None:
         self.like_forward().check()
@@ -215,7 +203,8 @@ class SoftmaxBackward(NamedTuple):
 
     def launch(self, launch: Launch, dx: Tensor) -> None:
         table = "causal_softmax_backward" if self.causal else "softmax_backward"
-        self.like_forward().run(launch, _BACKWARD, table, (dx.dtype,), dx, dy=self.dy)
+        choices = kernels.BackwardChoices(x=dx.dtype)
+        self.like_forward().run(launch, kernels.BACKWARD, choices, table, out=dx, dy=self.dy)
 
     def formula(self) -> Tensor:
         forward = self.like_forward()
@@ -236,7 +225,9 @@ class SoftmaxDropoutBackward(NamedTuple):
     factor: Tensor | None = None
 
     def forward(self) -> SoftmaxForward:
-        return SoftmaxForward(*self[2:])
+        return SoftmaxForward(
+            self.x, self.mask, self.scale, self.causal, self.p, self.seed, self.factor
+        )
 
     def check(self) -> None:
         self.forward().check()
@@ -247,8 +238,9 @@ class SoftmaxDropoutBackward(NamedTuple):
         return empty_like(self.dy)
 
     def launch(self, launch: Launch, dx: Tensor) -> None:
-        table, choices = "softmax_dropout_backward", (dx.dtype, self.mask is not None)
-        self.forward().run(launch, _DROPOUT_BACKWARD, table, choices, dx, self.stats, self.dy)
+        kernel, table = kernels.DROPOUT_BACKWARD, "softmax_dropout_backward"
+        choices = kernels.DropoutBackwardChoices(x=dx.dtype, masked=self.mask is not None)
+        self.forward().run(launch, kernel, choices, table, out=dx, stats=self.stats, dy=self.dy)
 
     def formula(self) -> Tensor:
         forward = self.forward()
@@ -265,25 +257,33 @@ def _gradient(probabilities: Tensor, dprobabilities: Tensor, scale: Tensor) -> T
     return (probabilities * centred * scale).masked_fill(unseen, 0)
 
 
-def _strides(tensor: Tensor | None) -> tuple[int, ...] | None:
+def _contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+def _strides(tensor: Tensor | None) -> Strides | None:
     return None if tensor is None else tensor.stride()
 
 
 @functools.lru_cache(maxsize=256)
 def _layout(
-    shape: tuple[int, ...], causal: bool, *strides: tuple[int, ...] | None
+    shape: tuple[int, ...], causal: bool, x: Strides, mask: Strides | None, dy: Strides | None
 ) -> RowMap | None:
-    """For the strides of x, the mask and dy. It also counts the output's rows and the queries."""
-    axes, rows = [], 1
-    for axis in reversed(range(len(shape) - 1)):
-        x, mask, dy = (0 if each is None else each[axis] for each in strides)
-        query = int(causal and axis == len(shape) - 2)
-        axes.append((shape[axis], (x, mask, dy, rows, query)))
-        rows *= shape[axis]
-    if strides[1] is not None and shape[-1] >= _REORDERED_COLS:
-        # Heads that share a row of the mask run together, so that it is still in cache.
-        axes.sort(key=lambda axis: axis[1][1] != 0 or axis[1][4] != 0)
-    return row_map(axes, tensors=3, counters=2)
+    """From the tensors' strides. It also counts the output's rows and the queries."""
+    reorders = mask is not None and shape[-1] >= _REORDERED_COLS
+    sharing_mask, others, rows = [], [], 1
+    for index in reversed(range(len(shape) - 1)):
+        is_query = causal and index == len(shape) - 2
+        mask_stride = mask[index] if mask else 0
+        strides = (x[index], mask_stride, dy[index] if dy else 0)
+        axis = Axis(shape[index], strides, counters=(rows, int(is_query)))
+        rows *= shape[index]
+        if reorders and mask_stride == 0 and not is_query:
+            sharing_mask.append(axis)
+        else:
+            others.append(axis)
+    # Heads that share a row of the mask run together, so that it is still in cache.
+    return row_map(sharing_mask + others, kernels.OPERANDS)
 
 
 softmax_forward = define(SoftmaxForward)

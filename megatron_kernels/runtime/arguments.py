@@ -64,6 +64,24 @@ def check_constant(name: str, tensor: Tensor) -> None:
         raise ValueError(f"{name} requires a gradient, which this op does not give; detach it")
 
 
+def check_storage(name: str, tensor: Tensor) -> None:
+    """A tensor keeps its shape when its memory is freed, and its null address would mean None."""
+    if tensor.numel() and tensor.untyped_storage().nbytes() == 0:
+        raise ValueError(
+            f"{name} has shape {list(tensor.shape)}, but its storage has been freed, as FSDP does "
+            "to a parameter outside its module's forward and backward. Gather it first"
+        )
+
+
+def converted(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """For an argument that torch reads before an op can check it."""
+    if tensor.dtype == dtype:
+        return tensor
+    if not torch.compiler.is_compiling() and tensor.layout is torch.strided:
+        check_storage(name, tensor)
+    return tensor.to(dtype)
+
+
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
     """Of the arithmetic on a tensor of this dtype."""
     return torch.float64 if dtype is torch.float64 else torch.float32
@@ -76,13 +94,15 @@ def parameter_dtype(default: torch.dtype, *parameters: Tensor | None) -> torch.d
     return default
 
 
-def in_one_dtype(*parameters: Tensor | None) -> Sequence[Tensor | None]:
+def in_one_dtype(**parameters: Tensor | None) -> list[Tensor | None]:
     """A kernel takes all its parameters in one dtype. They are small, and widening is exact."""
-    dtypes = {p.dtype for p in parameters if isinstance(p, Tensor)}
-    if len(dtypes) < 2 or any(dtype not in _FLOATS for dtype in dtypes):
-        return parameters  # the op says what is wrong with them
-    dtype = functools.reduce(torch.promote_types, dtypes)
-    return [p.to(dtype) if isinstance(p, Tensor) else p for p in parameters]
+    given = {name: p for name, p in parameters.items() if isinstance(p, Tensor)}
+    dtypes = {p.dtype for p in given.values()}
+    if len(dtypes) > 1 and all(dtype in _FLOATS for dtype in dtypes):  # or the op will object
+        widest = functools.reduce(torch.promote_types, dtypes)
+        for name, parameter in given.items():
+            parameters[name] = converted(name, parameter, widest)
+    return list(parameters.values())
 
 
 def empty_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -92,8 +112,3 @@ def empty_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 def gradient_for(parameter: Tensor | None, beside: Tensor) -> Tensor:
     """An op cannot return None, so an absent parameter's gradient has no elements."""
     return beside.new_empty(0) if parameter is None else empty_like(parameter)
-
-
-def address(output: Tensor) -> int:
-    """Null for an output that is not wanted."""
-    return output.data_ptr() if output.numel() else 0

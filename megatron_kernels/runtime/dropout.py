@@ -1,15 +1,23 @@
 """The random bits of every op with dropout. csrc/common/dropout.h makes the same ones."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from megatron_kernels.runtime import prebuild
 from megatron_kernels.runtime.arguments import check_like, check_range
 from megatron_kernels.runtime.launch import Launch
+from megatron_kernels.runtime.structs import Pointer, UInt32
 
-FIELDS = "PIf"
 _LEVELS = 2**16  # an element gets 16 bits
 _WORD = 2**32 - 1
+
+
+class Params(NamedTuple):
+    seed: Pointer
+    threshold: UInt32
+    keep_scale: float
 
 
 def draw_seed(name: str, p: float, device: torch.device) -> Tensor | None:
@@ -32,8 +40,8 @@ def check(p: float, seed: Tensor | None) -> None:
         raise ValueError(f"p is {p}, so seed must be a tensor and not None")
 
 
-def fields(launch: Launch, p: float, seed: Tensor | None) -> tuple[int, int, float]:
-    return launch.values(seed), _threshold(p) << 16, _keep_scale(p)
+def params(launch: Launch, p: float, seed: Tensor | None) -> Params:
+    return Params(launch.values(seed), _threshold(p) << 16, _keep_scale(p))
 
 
 def formula(values: Tensor, p: float, seed: Tensor | None) -> Tensor:

@@ -2,80 +2,167 @@
 
 import collections
 import ctypes
+import functools
 import re
-import struct
+from array import array
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
 from megatron_kernels.backends import Backend, KernelSpec, Target, schedules, tuning
 from megatron_kernels.backends.schedules import Schedule
-from megatron_kernels.errors import BuildError, LaunchError
+from megatron_kernels.errors import LaunchError
+from megatron_kernels.runtime import structs
+from megatron_kernels.runtime.indexing import MAX_INDEX, Divisor, divisor, too_many_rows
 from megatron_kernels.runtime.prebuild import Request
+from megatron_kernels.runtime.structs import NULL, Pointer
 
 DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
-
-MAX_INDEX = 2**32 - 1  # of a block, or of a row in a RowMap
+_WIDER_THAN_ANY_TABLE = 2**31
 
 # By backend and kernel name. It shows that a kernel, and not the formula, did the work.
 launch_counts: collections.Counter[tuple[str, str]] = collections.Counter()
 
-Choice = torch.dtype | bool | str  # a template argument
+Choices = TypeVar("Choices", bound=tuple[Any, ...])
+Params = TypeVar("Params", bound=tuple[Any, ...])
 
 
 @dataclass(frozen=True, eq=False)
-class Kernel:
+class Kernel(Generic[Choices, Params]):
     name: str
     header: str
-    template: str  # the C++ type, with {0}, {1}… for the choices and {S} for the schedule
-    fields: str  # of its Params after the grid and the sums, in the notation of `struct`
-    flags: str = ""  # a word for each choice that is True or False, for the library's label
+    template: str  # the C++ type, with {schedule} and the name of each choice in braces
+    choices: type[Choices]  # a NamedTuple of its template arguments: dtypes, bools and C++ names
+    params: type[Params]  # a NamedTuple of the members of its Params, after the grid and the sums
 
-    def label(self, choices: Sequence[Choice]) -> str:
-        flags = iter(self.flags.split())
-        words = [next(flags) * c if isinstance(c, bool) else _word(c) for c in choices]
-        return "-".join(filter(None, [self.name, *words]))
+    def __post_init__(self) -> None:
+        kernels[self.name] = self
+
+
+kernels: dict[str, Kernel[Any, Any]] = {}
+
+
+class Grid(NamedTuple):
+    rows: int
+    cols: int
+    stripes: int
+    tiles: Divisor
+
+
+@functools.cache
+def _arguments_struct(kernel: Kernel[Any, Any], sums: int) -> Any:
+    """Arguments, of csrc/common/entry.h, for a kernel with so many column sums."""
+    members = {"grid": structs.layout(Grid)}
+    if sums:
+        members["sums"] = structs.struct_of(partials=ctypes.c_void_p, totals=ctypes.c_void_p * sums)
+    return structs.struct_of(
+        stream=ctypes.c_void_p,
+        max_grid_threads=ctypes.c_int64,
+        params=structs.struct_of(**members, **structs.members(kernel.params)),
+    )
+
+
+def span(cols: int, width: int) -> int:
+    """The columns that a row's vectors may cover: an odd row can start anywhere in one."""
+    return cols + width - 1 if cols % width else cols
+
+
+def default_schedule(
+    target: Target, table: str, choices: tuple[Any, ...], ragged: bool, span: int
+) -> Schedule:
+    kind = "ragged" if ragged else "fp32" if torch.float32 in choices else "aligned"
+    return schedules.default_schedule(target, table, kind, span)
+
+
+def widest_span(schedule: Schedule) -> int:
+    reach = schedule.reach
+    return _WIDER_THAN_ANY_TABLE if reach == "any" else int(reach)
 
 
 class Problem(NamedTuple):
     """All that decides which instance runs."""
 
-    kernel: Kernel
-    table: str  # in backends/schedules.py
-    choices: tuple[Choice, ...]
+    kernel: Kernel[Any, Any]
+    table: str  # in backends/schedules/
+    choices: Any
     sums: int
-    cols: int
+    span: int  # the widest that has the same entry in the table, so that problems are few
     width: int  # elements in a vector
     ragged: bool
 
+    def __str__(self) -> str:
+        """One word, which is safe in a shell."""
+        choices = ",".join(map(_in_cpp, self.choices))
+        numbers = f"{self.sums}:{self.span}:{self.width}:{_in_cpp(self.ragged)}"
+        return f"{self.kernel.name}:{self.table}:{choices}:{numbers}"
+
+    @classmethod
+    def parse(cls, word: str) -> "Problem":
+        """The inverse of `str`."""
+        pattern = r"(\w+):(\w+):([\w,]+):([0-3]):(\d{1,10}):([48]):(true|false)"
+        match = re.fullmatch(pattern, word, re.ASCII)
+        if not match or match[1] not in kernels:
+            raise ValueError(f"{word!r} does not name a kernel of this version")
+        name, table, choice_words, sums, span, width, ragged = match.groups()
+        kernel = kernels[name]
+        hints = kernel.choices.__annotations__.values()
+        choices = [_from_cpp(*pair) for pair in zip(choice_words.split(","), hints, strict=False)]
+        known_table = all(table in tables for tables in schedules.TABLES.values())
+        if not known_table or None in choices or choice_words.count(",") + 1 != len(hints):
+            raise ValueError(f"{word!r} does not name an instance of {name}")
+        numbers = (int(sums), int(span), int(width))
+        return cls(kernel, table, kernel.choices(*choices), *numbers, ragged == "true")
+
     @property
-    def span(self) -> int:
-        """Columns that a row's vectors may cover: an odd row can start anywhere in one."""
-        return self.cols + (self.width - 1 if self.cols % self.width else 0)
+    def label(self) -> str:
+        """Tuning files refer to it."""
+        words = [self.kernel.name]
+        for name, choice in self.choices._asdict().items():
+            if not isinstance(choice, bool):
+                words.append(_in_cpp(choice))
+            elif choice:
+                words.append(name)
+        if self.ragged:
+            words.append("ragged")
+        return "-".join(words)
+
+    @property
+    def arguments_struct(self) -> Any:
+        return _arguments_struct(self.kernel, self.sums)
 
     def resolve(self, backend: Backend, target: Target) -> tuple[Request, Schedule]:
-        name = self.kernel.label(self.choices) + "-ragged" * self.ragged
-        kind = "ragged" if self.ragged else "fp32" if torch.float32 in self.choices else "aligned"
-        default = schedules.default_schedule(target, self.table, kind, self.span)
-        reach = default.cols if default.tier == "resident" else "any"
-        problem = f"{name}/{self.table}/{reach}"
+        default = default_schedule(target, self.table, self.choices, self.ragged, self.span)
+        tuning_key = f"{self.label}/{self.table}/{default.reach}"
         valid = schedules.alternatives(target, default, self.sums)
-        schedule = tuning.choose(backend, target, problem, valid)
+        schedule = tuning.choose(backend, target, tuning_key, valid)
         instance = self.kernel.template.format(
-            *map(_word, self.choices),
-            S=schedule.instance(target, self.width, self.ragged, self.sums),
+            schedule=schedule.instance(target, self.width, self.ragged, self.sums),
+            **{name: _in_cpp(choice) for name, choice in self.choices._asdict().items()},
         )
-        spec = KernelSpec(f"{name}-{schedule}", self.kernel.header, instance)
-        return Request(backend, target, spec, problem, tuple(valid)), schedule
+        spec = KernelSpec(
+            f"{self.label}-{schedule}",
+            self.kernel.header,
+            instance,
+            assertions=structs.assertions(self.arguments_struct),
+            problem=str(self),
+        )
+        return Request(backend, target, spec, tuning_key, tuple(valid)), schedule
 
 
-def _word(choice: Choice) -> str:
+def _in_cpp(choice: torch.dtype | bool | str) -> str:
     if isinstance(choice, torch.dtype):
         return DTYPE_NAMES[choice]
     return str(choice).lower() if isinstance(choice, bool) else choice
+
+
+def _from_cpp(word: str, hint: type) -> torch.dtype | bool | str | None:
+    if hint is str:
+        return word if word.isidentifier() else None
+    options: list[Any] = [True, False] if hint is bool else list(DTYPE_NAMES)
+    return next((option for option in options if _in_cpp(option) == word), None)
 
 
 class Instance:
@@ -85,77 +172,83 @@ class Instance:
         target = backend.target(device)
         request, schedule = problem.resolve(backend, target)
         library = backend.load(request.spec, target)
-        library.mk_arguments_size.restype = ctypes.c_int64
         library.mk_error_text.restype = ctypes.c_char_p
 
-        sums = "P" * (1 + problem.sums) if problem.sums else ""
-        layout = struct.Struct(f"Pq qqq3I0q {sums} {problem.kernel.fields} 0q")
-        if layout.size != library.mk_arguments_size():
-            raise BuildError(
-                f"the Python and C++ arguments of {request.spec.label} differ in size. "
-                "Reinstall megatron-kernels, or if you changed one, change the other"
-            )
-
-        repeats = re.findall(r"(\d*)([a-zA-Z])", "P" * problem.sums + problem.kernel.fields)
-        codes = "".join(code * int(count or 1) for count, code in repeats)
-        self.address_fields = [i for i, code in enumerate(codes) if code == "P"]  # sums come first
-
-        self._backend, self._device, self._problem = backend, device, problem
-        self._label, self._library = request.spec.label, library
-        self._pack, self._launch = layout.pack, library.mk_launch
+        self._backend, self._device, self._width = backend, device, problem.width
+        self._label, self._library, self._launch = request.spec.label, library, library.mk_launch
         self._counted_as = (backend.name, problem.kernel.name)
         self._max_grid_threads = target.max_grid_threads
         self._groups = schedule.groups(target, problem.sums)
-        tiles = -(-problem.span // schedule.cols) if schedule.tier == "tiled" else 1
-        self._tiles = divisor(tiles)
+        self._tile_cols = schedule.cols if schedule.tier == "tiled" else None
+
+        # Packed arguments are an array of 8-byte words, in which an address can be replaced.
+        self._struct = problem.arguments_struct
+        pointers = [f for f in structs.fields(self._struct) if f.scalar is ctypes.c_void_p]
+        words = {pointer.path: pointer.offset // 8 for pointer in pointers}
+        self._stream_word = words.pop("stream")
+        self._partials_word = words.pop("params.sums.partials", 0)
+        self.address_words = list(words.values())
 
         resident = ctypes.c_int64()
         with backend.device_guard(device) or nullcontext():
             stream = ctypes.c_void_p(backend.stream(device))
-            self._check(library.mk_prepare(stream, ctypes.byref(resident)))
-        self._persistent_stripes = max(1, resident.value // tiles)
+            if error := library.mk_prepare(stream, ctypes.byref(resident)):
+                raise self._failure(error)
+        self._resident_blocks = resident.value
 
-    def run(self, rows: int, sums: Sequence[int], fields: Sequence[float]) -> None:
-        backend, device, cols = self._backend, self._device, self._problem.cols
+    def resident_rows(self, cols: int) -> int:
+        """The rows of this width that the device works on at once."""
+        return self._resident_stripes(self._tiles(cols)) * self._groups
+
+    def pack(
+        self, rows: int, cols: int, sums: Sequence[Pointer], params: tuple[Any, ...]
+    ) -> "tuple[array[int], int]":
+        """The arguments of `run`: the words, and the number of partial sums."""
+        tiles = self._tiles(cols)
         stripes = -(-rows // self._groups)
         if sums:
-            stripes = min(stripes, self._persistent_stripes)
-            if cols % self._problem.width:  # all rows of a stripe must start alike in a vector
+            stripes = min(stripes, self._resident_stripes(tiles))
+            if cols % self._width:  # all rows of a stripe must start alike in a vector
                 stripes = min(rows, max(8, stripes - stripes % 8))
-            partials = torch.empty(len(sums) * stripes * cols, dtype=torch.float32, device=device)
-            sums = (partials.data_ptr(), *sums)
-        if stripes * self._tiles[0] > MAX_INDEX:
+            params = ((NULL, tuple(sums)), *params)
+        if stripes * tiles > MAX_INDEX:
             raise too_many_rows(rows)
-        stream, limit = backend.stream(device), self._max_grid_threads
-        arguments = self._pack(stream, limit, rows, cols, stripes, *self._tiles, *sums, *fields)
+        grid = Grid(rows, cols, stripes, divisor(tiles))
+        packed = self._struct(NULL, self._max_grid_threads, (grid, *params))
+        return array("Q", bytes(packed)), len(sums) * stripes * cols
+
+    def run(self, words: "array[int]", partial_sums: int) -> None:
+        """Fills in the stream and the memory for partial sums, and launches."""
+        backend, device = self._backend, self._device
+        if partial_sums:
+            partials = torch.empty(partial_sums, dtype=torch.float32, device=device)
+            words[self._partials_word] = partials.data_ptr()
+        words[self._stream_word] = backend.stream(device)
         guard = backend.device_guard(device)
         if guard is None:
-            self._check(self._launch(arguments))
+            error = self._launch(words.tobytes())
         else:
             with guard:
-                self._check(self._launch(arguments))
+                error = self._launch(words.tobytes())
+        if error:
+            raise self._failure(error)
         launch_counts[self._counted_as] += 1
 
-    def _check(self, error: int) -> None:
-        if error:
-            text = self._library.mk_error_text(error).decode(errors="replace")
-            raise LaunchError(
-                f"cannot run {self._label} on {self._device}: "
-                f"{self._backend.explain_launch_error(text)}"
-            )
+    def _tiles(self, cols: int) -> int:
+        return -(-span(cols, self._width) // self._tile_cols) if self._tile_cols else 1
+
+    def _resident_stripes(self, tiles: int) -> int:
+        return max(1, self._resident_blocks // tiles)
+
+    def _failure(self, error: int) -> LaunchError:
+        text = self._library.mk_error_text(error).decode(errors="replace")
+        return LaunchError(
+            f"cannot run {self._label} on {self._device}: "
+            f"{self._backend.explain_launch_error(text)}"
+        )
 
 
-def too_many_rows(rows: int) -> ValueError:
-    return ValueError(f"x has {rows} rows, which is more than one call can index; split it")
-
-
-def divisor(value: int) -> tuple[int, int, int]:
-    """The fields of a Divisor, in csrc/common/indexing.h."""
-    shift = (value - 1).bit_length()
-    return value, 2**32 * (2**shift - value) // value + 1, shift
-
-
-instances: dict[Hashable, Instance] = {}  # by backend, device and the fields of a Problem
+instances: dict[tuple[Backend, torch.device, Problem], Instance] = {}
 replays: dict[Hashable, Callable[[Any], Any]] = {}  # by signature; see replay.py
 
 

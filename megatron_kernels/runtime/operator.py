@@ -7,176 +7,199 @@ The class is a NamedTuple of the op's arguments, whose annotations give the sche
     launch(self, launch, *outs)   fills them with a compiled kernel, if there is one
     formula(self)                 returns their values in plain torch; None skips one
 
-and, if it has a gradient:
+An op of several steps has `fill(self, launch, *outs)` in place of the last two, and gets a `launch`
+of None where kernels cannot run. Results are zero if the first argument is empty, or if there is
+an `is_empty(self)` and it says so.
+
+An op with a gradient also has:
 
     save(self, ctx, *outs)        keeps what backward needs
-    backward(ctx, *grads)         a static method: the gradients of the leading arguments
-    differentiable                how many of the leading outputs carry one; 1 by default
+    backward(ctx, dy, …)          a static method: from the gradients of the leading outputs to
+                                  those of the leading arguments
 """
 
 import numbers
 import re
 import typing
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from megatron_kernels import torch_private
 from megatron_kernels.backends import backend_for
 from megatron_kernels.runtime import prebuild, replay
+from megatron_kernels.runtime.arguments import check_storage
+from megatron_kernels.runtime.autograd import Gradient
 from megatron_kernels.runtime.kernel import replays
 from megatron_kernels.runtime.launch import Launch
 
 NAMESPACE = "megatron_kernels"
 _library = torch.library.Library(NAMESPACE, "DEF")
 
-# Fake tensors, make_fx, tracing and every other mode add a key to these. In torch 2.4 no two sets
-# are equal, so there every call goes through the dispatcher.
-_dispatch_keys = torch._C._dispatch_tls_local_include_set
-_USUAL_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect) | torch._C.DispatchKeySet(
-    torch._C.DispatchKey.ADInplaceOrView
-)
+Arguments = ParamSpec("Arguments")
+Results = TypeVar("Results", covariant=True)
 
-# An annotation's name in a schema and in a message, and the Python types that it accepts.
-_TYPES: dict[object, tuple[str, str, tuple[type, ...]]] = {
-    Tensor: ("Tensor", "a tensor", (Tensor,)),
-    Tensor | None: ("Tensor?", "a tensor or None", (Tensor, type(None))),
-    float: ("float", "a number", (float, int, numbers.Real)),
-    int: ("int", "a whole number", (int,)),
-    bool: ("bool", "True or False", (bool, int)),
-    str: ("str", "a string", (str,)),
-    torch.dtype: ("ScalarType", "a torch.dtype", (torch.dtype,)),
-    torch.dtype | None: ("ScalarType?", "a torch.dtype or None", (torch.dtype, type(None))),
+
+class Call(Protocol[Results]):
+    def check(self) -> None: ...
+
+    def outputs(self) -> Results: ...
+
+
+class _Kind(NamedTuple):
+    in_schema: str
+    in_message: str
+    accepted: tuple[type, ...]
+
+
+_KINDS: dict[object, _Kind] = {
+    Tensor: _Kind("Tensor", "a tensor", (Tensor,)),
+    Tensor | None: _Kind("Tensor?", "a tensor or None", (Tensor, type(None))),
+    float: _Kind("float", "a number", (float, int, numbers.Real)),
+    int: _Kind("int", "a whole number", (int,)),
+    bool: _Kind("bool", "True or False", (bool, int)),
+    str: _Kind("str", "a string", (str,)),
+    torch.dtype: _Kind("ScalarType", "a torch.dtype", (torch.dtype,)),
+    torch.dtype | None: _Kind("ScalarType?", "a torch.dtype or None", (torch.dtype, type(None))),
 }
 
 
-def define(call_type: Any) -> Callable[..., Any]:
-    """Registers the op, and returns the function that calls it."""
-    name = re.sub("(?<=.)(?=[A-Z])", "_", call_type.__name__).lower()
-    types = {field: _TYPES[hint] for field, hint in call_type.__annotations__.items()}
-    results = len(typing.get_args(call_type.outputs.__annotations__["return"])) or 1
-    defaults = {field: f"={value}" for field, value in call_type._field_defaults.items()}
-    parameters = ", ".join(f"{types[f][0]} {f}{defaults.get(f, '')}" for f in types)
-    _library.define(f"{name}({parameters}) -> ({', '.join(['Tensor'] * results)})")
-    op = getattr(getattr(torch.ops, NAMESPACE), name).default
+def define(call_type: Callable[Arguments, Call[Results]]) -> Callable[Arguments, Results]:
+    """Registers the op, and returns the function that calls it, with the class's arguments."""
+    operator = _Operator(call_type)
+    op, call_eagerly = operator.op, operator.call_eagerly
 
-    tensor_slots = [i for i, kind in enumerate(types.values()) if Tensor in kind[2]]
-    accepted = [kind[2] for kind in types.values()]
-
-    def run(call: Any) -> Any:
-        """Below autograd. A repeated call skips the dispatcher, unless a mode is watching."""
-        unwatched = _dispatch_keys() == _USUAL_KEYS and prebuild.state.recording is None
-        if unwatched and (repeat := replays.get(replay.signature(call, tensor_slots))):
-            return repeat(call)
-        with torch._C._AutoDispatchBelowAutograd():
-            return op(*call)
-
-    function = _autograd_function(call_type, name, run)
-    apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
-
-    def execute(*args: Any) -> Any:
-        return _execute(call_type(*args), tensor_slots)
-
-    def fake(*args: Any) -> Any:
-        arguments = call_type(*args)
-        _check(arguments, tensor_slots)
-        return arguments.outputs()
-
-    def call(*args: Any) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            return op(*args)
-        if not all(map(isinstance, args, accepted)):
-            for value, (field, (_, wanted, kinds)) in zip(args, types.items(), strict=False):
-                if not isinstance(value, kinds):
-                    raise TypeError(f"{field} must be {wanted}, not {type(value).__name__}")
-        if torch._C._are_functorch_transforms_active():
-            return function.apply(*args)  # whose Python part is there for this case, and is slow
-        if torch.is_grad_enabled() or forward_ad._current_level >= 0:
-            return apply(*args)
-        return run(call_type(*args))
+            return op(*args, **kwargs)
+        return call_eagerly(call_type(*args, **kwargs))
 
-    _library.impl(name, execute, "CompositeExplicitAutograd")
-    _library.impl(name, function.apply, "Autograd")
-    torch.library.register_fake(f"{NAMESPACE}::{name}", fake, lib=_library)
     return call
 
 
-def _check(call: Any, tensor_slots: Sequence[int]) -> bool:
-    """Raises on bad arguments. Returns whether any is fp64, for which there are no kernels."""
-    device = call[0].device
-    has_fp64 = False
-    for slot in tensor_slots:
-        tensor = call[slot]
-        if tensor is None:
-            continue
-        if tensor.device != device:
-            raise ValueError(
-                f"{call._fields[slot]} is on {tensor.device}, "
-                f"but must be on {device} with {call._fields[0]}"
+class _Operator:
+    """A call goes down through `call_eagerly`, autograd, `run`, the dispatcher and `execute`."""
+
+    def __init__(self, call_type: Any) -> None:
+        self._call_type = call_type
+        self._kinds = {field: _KINDS[hint] for field, hint in call_type.__annotations__.items()}
+        self._accepted = [kind.accepted for kind in self._kinds.values()]
+        self._tensor_slots = [i for i, types in enumerate(self._accepted) if Tensor in types]
+
+        name = re.sub("(?<=.)(?=[A-Z])", "_", call_type.__name__).lower()
+        full_name = f"{NAMESPACE}::{name}"
+        _library.define(name + self._schema())
+        self.op = getattr(getattr(torch.ops, NAMESPACE), name).default
+        _library.impl(name, self.execute, "CompositeExplicitAutograd")
+        torch.library.register_fake(full_name, self.fake, lib=_library)
+
+        gradient = Gradient(call_type, full_name)
+        if torch_private.has_shortcuts:
+            self._function = gradient.function(self.run)
+            self._apply = torch_private.bare_apply(self._function)
+            _library.impl(name, self._function.apply, "Autograd")
+        else:
+
+            def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+                gradient.save(ctx, call_type(*inputs), output)
+
+            torch.library.register_autograd(
+                full_name, gradient.backward, setup_context=save, lib=_library
             )
-        if tensor.layout is not torch.strided:
-            raise TypeError(f"{call._fields[slot]} is {tensor.layout}, but must be a dense tensor")
-        has_fp64 |= tensor.dtype is torch.float64
-    call.check()
-    return has_fp64
 
+    def _schema(self) -> str:
+        defaults = self._call_type._field_defaults
+        parameters = [
+            f"{kind.in_schema} {field}" + (f"={defaults[field]}" if field in defaults else "")
+            for field, kind in self._kinds.items()
+        ]
+        results = len(typing.get_args(self._call_type.outputs.__annotations__["return"])) or 1
+        return f"({', '.join(parameters)}) -> ({', '.join(['Tensor'] * results)})"
 
-def _execute(call: Any, tensor_slots: Sequence[int]) -> Any:
-    recording = prebuild.state.recording
-    key = None if recording else replay.signature(call, tensor_slots)
-    if repeat := replays.get(key):
-        return repeat(call)
+    def call_eagerly(self, call: Any) -> Any:
+        if not all(map(isinstance, call, self._accepted)):
+            for value, (field, kind) in zip(call, self._kinds.items(), strict=True):
+                if not isinstance(value, kind.accepted):
+                    found = type(value).__name__
+                    raise TypeError(f"{field} must be {kind.in_message}, not {found}")
+        if not torch_private.has_shortcuts:
+            return self.op(*call)
+        if torch_private.functorch_is_active():
+            return self._function.apply(*call)
+        if torch.is_grad_enabled() or torch_private.forward_mode_is_active():
+            return self._apply(*call)
+        return self.run(call)
 
-    has_fp64 = _check(call, tensor_slots)
-    first = call[0]
-    device = first.device
-    result = call.outputs()
-    outputs = result if type(result) is tuple else (result,)
-    has_fp64 |= outputs[0].dtype is torch.float64
-    backend = (recording and recording.backend) or backend_for(device)
-    if first.numel() == 0:
-        for output in outputs:
-            output.zero_()
-    elif backend.compiled and not has_fp64 and hasattr(call, "launch"):
-        launch = Launch(backend, device)
-        call.launch(launch, *outputs)
-        if key and launch.launched:
+    def run(self, call: Any) -> Any:
+        """Below autograd. A repeated call skips the dispatcher, unless a mode is watching."""
+        unwatched = torch_private.dispatch_keys() == torch_private.USUAL_KEYS
+        if unwatched and prebuild.state.recording is None:
+            repeat = replays.get(replay.signature(call, self._tensor_slots))
+            if repeat is not None:
+                return repeat(call)
+        with torch_private.below_autograd():
+            return self.op(*call)
+
+    def fake(self, *args: Any) -> Any:
+        call = self._call_type(*args)
+        self.check(call)
+        return call.outputs()
+
+    def execute(self, *args: Any) -> Any:
+        call = self._call_type(*args)
+        recording = prebuild.state.recording
+        key = None if recording else replay.signature(call, self._tensor_slots)
+        if repeat := replays.get(key):
+            return repeat(call)
+
+        self.check(call)
+        has_fp64 = False
+        for slot in self._tensor_slots:
+            if call[slot] is not None:
+                has_fp64 |= call[slot].dtype is torch.float64
+                if recording is None:
+                    check_storage(call._fields[slot], call[slot])
+        result = call.outputs()
+        outputs = result if type(result) is tuple else (result,)
+        has_fp64 |= outputs[0].dtype is torch.float64
+
+        device = call[0].device
+        backend = (recording and recording.backend) or backend_for(device)
+        launch = Launch(backend, device) if backend.compiled and not has_fp64 else None
+        if launch is not None or recording is None:
+            _fill(call, launch, outputs)
+        if key and launch and launch.launched:
             replay.remember(key, call, outputs, launch.launched)
-    elif recording is None:
-        values = call.formula()
-        for output, value in zip(outputs, values if outputs is result else (values,), strict=True):
-            if value is not None:
-                output.copy_(value.reshape(output.shape))
-    return result
-
-
-def _autograd_function(call_type: Any, name: str, run: Callable[[Any], Any]) -> Any:
-    has_gradient = hasattr(call_type, "backward")
-    differentiable = getattr(call_type, "differentiable", 1)
-
-    def forward(ctx: Any, *args: Any) -> Any:
-        call = call_type(*args)
-        result = run(call)
-        if has_gradient:
-            outputs = result if type(result) is tuple else (result,)
-            ctx.set_materialize_grads(False)  # or each statistic would get a gradient of zeros
-            ctx.mark_non_differentiable(*outputs[differentiable:])
-            call.save(ctx, *outputs)
         return result
 
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        if not has_gradient:
-            raise RuntimeError(
-                f"{NAMESPACE}::{name} has no gradient, so double backward cannot pass through "
-                "it. Use torch's own ops in the part of the model that needs second derivatives"
-            )
-        needed = ctx.needs_input_grad
-        grads = grads[:differentiable]
-        found = () if all(g is None for g in grads) else call_type.backward(ctx, *grads)
-        kept = [grad if need else None for grad, need in zip(found, needed, strict=False)]
-        return (*kept, *[None] * (len(needed) - len(kept)))
+    def check(self, call: Any) -> None:
+        device = call[0].device
+        for slot in self._tensor_slots:
+            name, tensor = call._fields[slot], call[slot]
+            if tensor is None:
+                continue
+            if tensor.device != device:
+                raise ValueError(
+                    f"{name} is on {tensor.device}, but must be on {device} with {call._fields[0]}"
+                )
+            if tensor.layout is not torch.strided:
+                raise TypeError(f"{name} is {tensor.layout}, but must be a dense tensor")
+        call.check()
 
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    return type(call_type.__name__, (torch.autograd.Function,), methods)
+
+def _fill(call: Any, launch: Launch | None, outputs: tuple[Tensor, ...]) -> None:
+    is_empty = call.is_empty() if hasattr(call, "is_empty") else call[0].numel() == 0
+    if is_empty:
+        for output in outputs:
+            output.zero_()
+    elif hasattr(call, "fill"):
+        call.fill(launch, *outputs)
+    elif launch is not None and hasattr(call, "launch"):
+        call.launch(launch, *outputs)
+    else:
+        values = call.formula() if len(outputs) > 1 else (call.formula(),)
+        for output, value in zip(outputs, values, strict=True):
+            if value is not None:
+                output.copy_(value.reshape(output.shape))

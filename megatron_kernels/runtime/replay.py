@@ -12,15 +12,15 @@ from torch import Tensor
 
 from megatron_kernels.backends import backend_for
 from megatron_kernels.runtime.kernel import replays
-from megatron_kernels.runtime.launch import Launched
+from megatron_kernels.runtime.launch import VECTOR_BYTES, Launched
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_MAX_REPLAYS = 4096  # shapes may change with every step
+_MAX_REPLAYS = 1024  # shapes may change with every step
 
 
-def signature(call: Any, tensor_slots: Sequence[int]) -> Hashable:
+def signature(call: Any, tensor_slots: Sequence[int]) -> tuple[Any, ...] | None:
     """All that an op's checks and launch look at. None for anything but plain, dense tensors."""
-    parts: list[Any] = [*call, type(call)]
+    parts: list[Any] = [*call]
     for slot in tensor_slots:
         t = call[slot]
         if t is not None:
@@ -30,25 +30,31 @@ def signature(call: Any, tensor_slots: Sequence[int]) -> Hashable:
                 address = t.data_ptr()
             except RuntimeError:  # it has no storage
                 return None
-            parts[slot] = (t.shape, t.stride(), t.dtype, t.device, address % 16 if address else -1)
-    return (*parts, backend_for(call[0]))
+            dtype = t.dtype
+            has_memory = address != t.storage_offset() * dtype.itemsize
+            parts[slot] = (t.shape, t.stride(), dtype, t.device, address % VECTOR_BYTES, has_memory)
+    return (*parts, type(call), backend_for(call[0]))
 
 
 class Replay(NamedTuple):
     launched: Launched
-    outputs: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]  # shape, strides and dtype
     device: torch.device
-    sources: list[tuple[int, int, int]]  # of each address: its field, its tensor and an offset
+    layouts: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]  # of the outputs
+    # For each: its word in the kernel's arguments, the place of its tensor among the op's arguments
+    # and outputs, and its distance in bytes from the start of that tensor.
+    addresses: list[tuple[int, int, int]]
 
     def repeat(self, call: Any) -> Any:
-        (instance, rows, sums, fields), shapes, device, sources = self
-        # The quickest of torch's ways to allocate.
-        outputs = [torch.empty_strided(n, s, dtype=dtype, device=device) for n, s, dtype in shapes]
+        (instance, earlier_words, partial_sums), device, layouts, addresses = self
+        outputs = []
+        for shape, strides, dtype in layouts:
+            # The quickest of torch's ways to allocate.
+            outputs.append(torch.empty_strided(shape, strides, dtype=dtype, device=device))
         tensors = (*call, *outputs)
-        values: list[Any] = [*sums, *fields]
-        for field, tensor, offset in sources:
-            values[field] = tensors[tensor].data_ptr() + offset
-        instance.run(rows, values[: len(sums)], values[len(sums) :])
+        words = earlier_words[:]
+        for word, tensor, offset in addresses:
+            words[word] = tensors[tensor].data_ptr() + offset
+        instance.run(words, partial_sums)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
@@ -57,14 +63,14 @@ def remember(key: Hashable, call: Any, outputs: Sequence[Tensor], launched: Laun
     # An argument is passed from its start. An output may also be passed from its middle.
     spans = [(t.data_ptr(), 1) if isinstance(t, Tensor) else (0, 0) for t in call]
     spans += [(t.data_ptr(), t.nbytes) for t in outputs]
-    values, sources = [*launched.sums, *launched.fields], []
-    for field in launched.instance.address_fields:
-        if address := int(values[field]):
+    addresses = []
+    for word in launched.instance.address_words:
+        if address := launched.words[word]:
             owners = [i for i, (start, size) in enumerate(spans) if 0 <= address - start < size]
             if len(owners) != 1:
                 return
-            sources.append((field, owners[0], address - spans[owners[0]][0]))
+            addresses.append((word, owners[0], address - spans[owners[0]][0]))
     if len(replays) >= _MAX_REPLAYS:
         replays.clear()
-    shapes = [(tuple(t.shape), t.stride(), t.dtype) for t in outputs]
-    replays[key] = Replay(launched, shapes, outputs[0].device, sources).repeat
+    layouts = [(tuple(t.shape), t.stride(), t.dtype) for t in outputs]
+    replays[key] = Replay(launched, outputs[0].device, layouts, addresses).repeat

@@ -1,7 +1,9 @@
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
-from op_checks import FP32, assert_rounds_to
+from op_checks import FP32, assert_rounds_to, quick_builds
 
 import megatron_kernels as mk
 
@@ -32,3 +34,22 @@ def test_swiglu_can_gate_with_the_second_half(device):
         *(torch.autograd.grad(y, (x, bias), dy) for y in (second, first)), strict=True
     ):
         assert_rounds_to(ours, expected)
+
+
+GATES = {
+    "silu": lambda a: a / (1 + math.exp(-a)),
+    "gelu": lambda a: a * (1 + math.erf(a / math.sqrt(2))) / 2,
+    "gelu_tanh": lambda a: a * (1 + math.tanh(math.sqrt(2 / math.pi) * (a + 0.044715 * a**3))) / 2,
+    "relu": lambda a: max(a, 0),
+    "identity": lambda a: a,
+}
+
+
+@quick_builds
+@pytest.mark.parametrize("activation", GATES)
+def test_each_gate_is_its_formula_and_keeps_nan(device, activation):
+    points = [-3, -0.5, 0, 0.25, 2.5]
+    x = torch.tensor([2.0] * 6 + [*points, math.nan], device=device)
+    y = mk.gated_activation(x, activation=activation, gate="second")
+    assert y[:-1].tolist() == pytest.approx([2 * GATES[activation](a) for a in points], abs=1e-6)
+    assert y[-1].isnan()

@@ -3,11 +3,13 @@ import math
 import os
 import subprocess
 import sys
+from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from op_checks import BF16, assert_accurate, assert_rounds_to, case
+from op_checks import BF16, assert_accurate, assert_rounds_to, case, quick_builds
 
 import megatron_kernels as mk
 from megatron_kernels.ops import launch_counts
@@ -45,6 +47,68 @@ def test_extreme_logits(device):
     assert not loss[1:].isfinite().any()
 
 
+def exact_loss(logits, target, smoothing, z_loss=0.0, soft_cap=None):
+    logits = logits if soft_cap is None else soft_cap * torch.tanh(logits / soft_cap)
+    loss = F.cross_entropy(logits, target, reduction="none", label_smoothing=smoothing)
+    return loss + z_loss * logits.logsumexp(-1).square() * (target >= 0)
+
+
+@quick_builds
+@pytest.mark.parametrize(
+    "options", [{"z_loss": 0.1}, {"soft_cap": 0.5}, {"soft_cap": 4}, {"soft_cap": 1e6}], ids=str
+)
+def test_z_loss_and_soft_cap(device, options):
+    logits, target = 2 * torch.randn(4, 37), torch.tensor([0, 36, -100, 7])
+    ours, whole = logits.to(device, copy=True).requires_grad_(), logits.double().requires_grad_()
+    loss = cross_entropy(ours, target.to(device), 0.1, **options)
+    exact = exact_loss(whole, target, 0.1, **options)
+    (loss.sum() + exact.sum().float()).backward()
+    assert_rounds_to(loss, exact.detach())
+    assert (ours.grad.cpu() - whole.grad).abs().max() <= 16 * torch.finfo(torch.float32).eps
+    assert not ours.grad[2].any()
+
+
+@quick_builds
+def test_the_soft_cap_holds_infinities_and_keeps_nan(device):
+    logits = torch.tensor([[math.inf, -math.inf, 1e30], [0, math.nan, 0]], device=device)
+    loss = cross_entropy(logits.requires_grad_(), torch.ones(2, device=device).long(), soft_cap=30)
+    loss.sum().backward()
+    assert_rounds_to(loss[:1], 60 + math.log(2))
+    assert not logits.grad[0].any()
+    assert loss[1].isnan()
+
+
+def check_linear_shard(rank):
+    hidden, weight, bias = torch.randn(6, 16), torch.randn(4096, 16) / 4, torch.randn(4096)
+    target, dloss = torch.tensor([0, 2047, 2048, 4095, -100, 1024]), torch.randn(6)
+    options = {"z_loss": 0.01, "soft_cap": 5.0}
+    whole = [t.double().requires_grad_() for t in (hidden, weight, bias)]
+    exact = exact_loss(F.linear(*whole), target, 0.1, **options)
+    dhidden, dweight, dbias = torch.autograd.grad(exact, whole, dloss.double())
+
+    def sharded(reduces, x, w, b):
+        more = {"bias": b, "group": dist.group.WORLD, "reduce_hidden_gradient": reduces}
+        return mk.linear_cross_entropy(x, w, target, 0.1, **more, **options)
+
+    compiled = torch.compile(sharded, backend="aot_eager", fullgraph=True)
+    own = [t.requires_grad_() for t in (hidden, weight.chunk(2)[rank], bias.chunk(2)[rank])]
+    for function, reduces in ((sharded, True), (sharded, False), (compiled, True)):
+        loss = function(reduces, *own)
+        gradients = torch.autograd.grad(loss, own, dloss)
+        if not reduces:
+            dist.all_reduce(gradients[0])
+        assert_rounds_to(loss, exact.detach())
+        expected = (dhidden, dweight.chunk(2)[rank], dbias.chunk(2)[rank])
+        for ours, theirs in zip(gradients, expected, strict=True):
+            torch.testing.assert_close(ours, theirs.float(), rtol=0, atol=4e-6)
+
+    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+        sharded(True, *own)
+        with mk.ops.prebuilding():
+            sharded(True, *own).sum().backward()
+    assert all_reduce.call_count == 1
+
+
 def run_shard(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     timeout = datetime.timedelta(seconds=300)
@@ -53,20 +117,23 @@ def run_shard(rank, folder):
     logits, dloss = (3 * torch.randn(6, 4096)).to(BF16), torch.randn(6)
     target = torch.tensor([0, 2047, 2048, 4095, -100, 7])
     for backend in ("torch", "cuda-emulated"):
-        for smoothing in (0.1, 0.0):
+        for smoothing, options in ((0.1, {}), (0.0, {}), (0.1, {"z_loss": 0.01, "soft_cap": 9})):
             given = logits.clone()
             if not smoothing:
                 given[5, 2048:] = -math.inf  # a shard that is all padding
             whole = given.double().requires_grad_()
-            exact = F.cross_entropy(whole, target, reduction="none", label_smoothing=smoothing)
+            exact = exact_loss(whole, target, smoothing, **options)
             exact.backward(dloss.double())
             shard = given.chunk(2, -1)[rank].requires_grad_()
             with mk.use_backend(backend):
-                loss = cross_entropy(shard, target, smoothing, group=dist.group.WORLD)
+                loss = cross_entropy(shard, target, smoothing, group=dist.group.WORLD, **options)
                 loss.backward(dloss)
             assert_rounds_to(loss, exact.detach())
             assert_rounds_to(shard.grad, whole.grad.chunk(2, -1)[rank])
-    assert launch_counts["cuda-emulated", "cross_entropy_backward"] == 2
+    assert launch_counts["cuda-emulated", "cross_entropy_backward"] == 3
+    for backend in ("torch", "cuda-emulated"):
+        with mk.use_backend(backend):
+            check_linear_shard(rank)
     dist.destroy_process_group()
 
 

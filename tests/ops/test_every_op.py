@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from op_checks import BF16, FP16, FP32, assert_accurate, case, quick_builds, relayout
+from op_checks import BF16, DISTINCT, FP16, FP32, assert_accurate, case, quick_builds, relayout
 
 import megatron_kernels as mk
 from megatron_kernels import settings
@@ -13,10 +13,10 @@ from megatron_kernels.backends import schedules
 from megatron_kernels.checks import cases
 from megatron_kernels.checks.workloads import WORKLOADS
 
-every_workload = pytest.mark.parametrize("name", WORKLOADS)
+every_workload = pytest.mark.parametrize("name", DISTINCT)
 
 
-@every_workload
+@pytest.mark.parametrize("name", WORKLOADS)
 def test_at_a_model_width(device, name):
     assert_accurate(case(name, (2, 2, 9, 2048), BF16), device)
 
@@ -67,7 +67,7 @@ def test_any_shape_strides_and_dtype(device, name):
 
 
 @quick_builds
-@pytest.mark.parametrize("name", [name for name, w in WORKLOADS.items() if "norm" not in w.op[:11]])
+@pytest.mark.parametrize("name", [name for name in DISTINCT if "norm" not in name[:11]])
 def test_the_mixed_dtypes_of_training(device, name):
     for mix in cases.training_mixes(WORKLOADS[name], [BF16, FP32])[2:] or [BF16]:
         assert_accurate(case(name, (1, 2, 9, 64), mix), device)
@@ -100,7 +100,7 @@ def test_outputs_are_fresh_and_the_incoming_gradient_is_kept(device, name):
 @pytest.mark.parametrize("shape", [(1, 3, 0, 8), (0, 1, 2, 8), (1, 2, 3, 0)], ids=str)
 @every_workload
 def test_empty_tensors(name, shape, backend_name):
-    if shape[-1] == 0 and name in ("cross_entropy", "rotary"):
+    if shape[-1] == 0 and ("cross_entropy" in name or "rotary" in name):
         shape = (2, 0, 3, 8)
     drawn = case(name, shape, FP32)
     inputs = drawn.workload.inputs(drawn.maker(torch.device("cpu")))

@@ -2,11 +2,10 @@
 
 import pytest
 import torch
-from op_checks import FP32, assert_accurate, case, one_kernel_backend
+from op_checks import DISTINCT, FP32, assert_accurate, case, one_kernel_backend
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import megatron_kernels as mk
-from megatron_kernels.checks.workloads import WORKLOADS
 from megatron_kernels.runtime import kernel, operator
 
 pytestmark = [one_kernel_backend, pytest.mark.usefixtures("fresh_instances")]
@@ -16,11 +15,11 @@ def norm(x):
     return mk.layer_norm(x, x.shape[-1])
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", [name for name in DISTINCT if name != "linear_cross_entropy"])
 def test_every_op_is_repeated_on_new_tensors(device, name, monkeypatch):
     drawn = case(name, (2, 3, 5, 37), FP32)
     assert_accurate(drawn, device, seed=0)
-    monkeypatch.delattr(operator, "_check")
+    monkeypatch.delattr(operator._Operator, "check")
     assert_accurate(drawn, device, seed=1)
 
 

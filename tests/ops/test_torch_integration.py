@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch._dynamo.testing
-from op_checks import BF16, FP32, case, one_kernel_backend
+from op_checks import BF16, DISTINCT, FP32, case, one_kernel_backend
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -14,7 +14,7 @@ from megatron_kernels import ops
 from megatron_kernels.checks.cases import trainable
 from megatron_kernels.checks.workloads import WORKLOADS
 
-every_workload = pytest.mark.parametrize("name", WORKLOADS)
+every_workload = pytest.mark.parametrize("name", DISTINCT)
 CPU = torch.device("cpu")
 
 
@@ -121,7 +121,7 @@ def test_fake_and_meta_tensors_launch_nothing(name):
     assert not ops.launch_counts
 
 
-@every_workload
+@pytest.mark.parametrize("name", WORKLOADS)
 def test_fp64_takes_the_formula_and_passes_gradcheck(name):
     forward, inputs = drawn(name, CPU, (1, 2, 3, 6), torch.float64)
 
@@ -133,7 +133,7 @@ def test_fp64_takes_the_formula_and_passes_gradcheck(name):
         assert torch.autograd.gradcheck(seeded, tuple(inputs.values()))
 
 
-@pytest.mark.parametrize("name", [name for name in WORKLOADS if name != "rotary"])
+@pytest.mark.parametrize("name", [name for name in DISTINCT if "rotary" not in name])
 def test_double_backward_raises(name):
     forward, inputs = drawn(name, CPU)
     (dx,) = torch.autograd.grad(forward(inputs)[0].square().sum(), inputs["x"], create_graph=True)

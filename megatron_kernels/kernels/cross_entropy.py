@@ -1,0 +1,61 @@
+"""The kernels of cross_entropy.h."""
+
+from typing import NamedTuple
+
+import torch
+
+from megatron_kernels.runtime.indexing import Matrix
+from megatron_kernels.runtime.kernel import Kernel
+from megatron_kernels.runtime.structs import Pointer
+
+
+class Logits(NamedTuple):
+    x: Matrix
+    target: Pointer
+    first_word: int
+    vocabulary: int
+    on_target: float
+    on_each: float
+
+
+class Extras(NamedTuple):
+    z_loss: float
+    cap: float
+    inverse_cap: float
+    earlier: Pointer
+
+
+class Choices(NamedTuple):
+    x: torch.dtype
+    extended: bool
+
+
+class ForwardParams(NamedTuple):
+    logits: Logits
+    loss: Pointer
+    stats: Pointer
+    extras: Extras
+
+
+class BackwardParams(NamedTuple):
+    logits: Logits
+    dloss: Pointer
+    stats: Pointer
+    dx: Pointer
+    extras: Extras
+
+
+FORWARD = Kernel(
+    "cross_entropy_forward",
+    "common/cross_entropy.h",
+    "CrossEntropyForward<{x}, {schedule}, {extended}>",
+    Choices,
+    ForwardParams,
+)
+BACKWARD = Kernel(
+    "cross_entropy_backward",
+    "common/cross_entropy.h",
+    "CrossEntropyBackward<{x}, {schedule}, {extended}>",
+    Choices,
+    BackwardParams,
+)

@@ -1,0 +1,116 @@
+"""Every private name of torch that the package uses, each with what to do if it is gone.
+
+They are looked up once, here, so a torch that renames one costs some speed and nothing else.
+"""
+
+import functools
+import importlib
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _find(path: str, otherwise: Any = None) -> Any:
+    try:
+        return operator.attrgetter(path)(torch)
+    except AttributeError:
+        return otherwise
+
+
+# What an op needs to go around the dispatcher. If one is missing, `has_shortcuts` is False, and
+# every call takes the public route.
+
+dispatch_keys = _find("_C._dispatch_tls_local_include_set")
+below_autograd = _find("_C._AutoDispatchBelowAutograd")
+functorch_is_active = _find("_C._are_functorch_transforms_active")
+_function_base = _find("_C._FunctionBase")
+_key_set = _find("_C.DispatchKeySet")
+_usual_keys = [_find("_C.DispatchKey.BackendSelect"), _find("_C.DispatchKey.ADInplaceOrView")]
+
+has_shortcuts = all(
+    found is not None
+    for found in (
+        dispatch_keys,
+        below_autograd,
+        functorch_is_active,
+        _function_base,
+        _key_set,
+        *_usual_keys,
+        _find("autograd.forward_ad._current_level"),
+    )
+)
+
+# Fake tensors, make_fx, tracing and every other mode add a key to these. In torch 2.4 no two sets
+# are equal, so there every call goes through the dispatcher.
+USUAL_KEYS = functools.reduce(operator.or_, map(_key_set, _usual_keys)) if has_shortcuts else None
+
+
+def forward_mode_is_active() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python part, which is slow and is there for torch.func."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+# Streams and devices. The public calls build Python objects, and take several microseconds.
+
+cuda_device_index: Callable[[], int] = _find("_C._cuda_getDevice", torch.cuda.current_device)
+cuda_raw_stream: Callable[[int], int] = _find(
+    "_C._cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
+)
+xpu_raw_stream: Callable[[int], int] | None = _find("_C._xpu_getCurrentRawStream")
+built_for_xpu: Callable[[], bool] = _find("xpu._is_compiled", torch.xpu.is_available)
+
+
+# One launch for a list of tensors.
+
+
+def _multiply_each(tensors: Sequence[Tensor], factor: Any) -> list[Tensor]:
+    return [tensor * factor for tensor in tensors]
+
+
+def _multiply_each_in_place(tensors: Sequence[Tensor], factor: Any) -> None:
+    for tensor in tensors:
+        tensor.mul_(factor)
+
+
+def _copy_each(destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    for destination, source in zip(destinations, sources, strict=True):
+        destination.copy_(source)
+
+
+def _norm_of_each(tensors: Sequence[Tensor], order: float, dtype: torch.dtype) -> list[Tensor]:
+    return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
+
+
+foreach_mul = _find("_foreach_mul", _multiply_each)
+foreach_mul_ = _find("_foreach_mul_", _multiply_each_in_place)
+foreach_copy_ = _find("_foreach_copy_", _copy_each)
+foreach_norm = _find("_foreach_norm", _norm_of_each)
+
+
+# For a tensor subclass that only overrides methods: torch's functions treat it as a plain tensor.
+
+
+def _as_plain_tensors(
+    cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None
+) -> Any:
+    return torch.nn.Parameter.__torch_function__(function, types, args, kwargs or {})
+
+
+no_torch_function = _find("_C._disabled_torch_function_impl", classmethod(_as_plain_tensors))
+
+
+def keep_compiled_buffers() -> None:
+    """Lets a compiled backward run more than once."""
+    try:
+        config: Any = importlib.import_module("torch._functorch.config")
+    except ImportError:
+        return
+    if hasattr(config, "donated_buffer"):
+        config.donated_buffer = False
