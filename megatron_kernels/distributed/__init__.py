@@ -32,9 +32,12 @@ def init(backend: str | None = None, *, timeout: float = 600) -> torch.device:
             f"torch.distributed already runs on {dist.get_backend()}, not {name}; "
             "call torch.distributed.destroy_process_group() first"
         )
-    job = current_job() if dist.is_initialized() else devices.export_job(kind)
-    device = devices.device_for(job, kind)
-    devices.make_current(device)
+    if dist.is_initialized() and kind == "cpu":  # the group may be the program's own
+        device = torch.device("cpu")
+    else:
+        job = current_job() if dist.is_initialized() else devices.export_job(kind)
+        device = devices.device_for(job, kind)
+        devices.make_current(device)
     if not dist.is_initialized():
         dist.init_process_group(
             name, rank=job.rank, world_size=job.size, timeout=timedelta(seconds=timeout)

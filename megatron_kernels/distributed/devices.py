@@ -1,18 +1,23 @@
 """Which device a rank takes, and which communication backend serves it."""
 
-import dataclasses
 import importlib
 import importlib.util
+import re
 
 import torch
 import torch.distributed as dist
 
 from megatron_kernels import settings
-from megatron_kernels.distributed import launchers
+from megatron_kernels.distributed import launchers, processes
 from megatron_kernels.errors import SettingError
 
 _DEVICE_TYPES = {"nccl": "cuda", "xccl": "xpu", "ccl": "xpu", "gloo": "cpu"}
 _CCL_BINDINGS = "oneccl_bindings_for_pytorch"
+_VISIBILITY = (
+    *("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"),
+    *("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"),
+    *("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR"),
+)
 
 
 def accelerator_type() -> str:
@@ -31,19 +36,23 @@ def choose_backend(name: str | None) -> tuple[str, str]:
             f"the {name} backend needs a {kind} device, and torch {torch.__version__} sees none. "
             "Check the job's GPU request and the torch build, or use gloo"
         )
-    return (_oneccl_backend(name) if kind == "xpu" else name), kind
+    if kind == "xpu":
+        _start_mpi_for_oneccl()
+        name = _oneccl_backend(name)
+    return name, kind
 
 
 def device_for(job: launchers.Job, kind: str) -> torch.device:
     if kind == "cpu":
         return torch.device("cpu")
     count = _device_count(kind)
-    if count == 1:  # as under `srun --gpus-per-task=1`, where each rank sees only its own
+    if count == 1 and (job.local_rank == 0 or _sees_only_its_own_device(job)):
         return torch.device(kind, 0)
     if job.local_rank >= count:
         raise SettingError(
             f"local rank {job.local_rank} has no device: its node shows {count}. "
-            f"Start at most {count} ranks a node"
+            f"Start at most {count} rank{'s' * (count != 1)} a node, or check the job's GPU "
+            "request and the variables that hide GPUs, such as CUDA_VISIBLE_DEVICES"
         )
     return torch.device(kind, job.local_rank)
 
@@ -51,9 +60,10 @@ def device_for(job: launchers.Job, kind: str) -> torch.device:
 def export_job(kind: str | None = None) -> launchers.Job:
     """Hands this process's place to torch, DeepSpeed and Megatron through the environment."""
     job = launchers.current_job()
-    index = device_for(job, kind or accelerator_type()).index
-    # DeepSpeed takes LOCAL_RANK for the index of the device.
-    launchers.export(job if index is None else dataclasses.replace(job, local_rank=index))
+    kind = kind or accelerator_type()
+    launchers.export(job, device_for(job, kind).index)
+    if kind == "xpu":
+        _start_mpi_for_oneccl()
     return job
 
 
@@ -64,6 +74,41 @@ def make_current(device: torch.device) -> None:
 
 def _device_count(kind: str) -> int:
     return int(getattr(torch, kind).device_count())
+
+
+def _sees_only_its_own_device(job: launchers.Job) -> bool:
+    """For a rank that sees one device: whether it was picked for this rank or is shared."""
+    if settings.text("SLURM_PROCID") == str(job.rank):
+        # srun binds with cgroups, under which every rank's device may be number 0.
+        bound = settings.text("SLURM_GPUS_PER_TASK")
+        return bool(bound) or settings.text("SLURM_GPUS_ON_NODE") != "1"
+    mark = launchers.own_mark(job)
+    common = (mark and processes.launcher_environment(mark)) or {}
+    values = {name: settings.text(name) for name in _VISIBILITY}
+    return any(
+        _names_one_device(value) and value != common.get(name, "").strip()
+        for name, value in values.items()
+    )
+
+
+def _names_one_device(value: str) -> bool:
+    """As 3, GPU-8f6c…, 1.0 and level_zero:3 do, and 0,1, all and level_zero:gpu do not."""
+    return bool(re.fullmatch(r"(\w+:)?\d+(\.\d+)*,?|(GPU|MIG)-[^,]+,?", value))
+
+
+def _start_mpi_for_oneccl() -> None:
+    """In this mode oneCCL calls MPI without starting it, which aborts the process."""
+    if settings.text("CCL_KVS_MODE").lower() != "mpi":
+        return
+    try:
+        mpi = importlib.import_module("mpi4py.MPI")
+    except (ImportError, RuntimeError) as error:  # the second, if it finds no MPI library
+        raise SettingError(
+            f"with CCL_KVS_MODE=mpi, oneCCL needs mpi4py to start MPI ({error}). "
+            "Install mpi4py for this system's MPI, or unset CCL_KVS_MODE"
+        ) from error
+    if not mpi.Is_initialized():  # the import does it, unless mpi4py is set not to
+        mpi.Init_thread()
 
 
 def _oneccl_backend(preferred: str) -> str:

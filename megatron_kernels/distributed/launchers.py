@@ -1,36 +1,42 @@
 """This process's place in a job, read from whichever launcher started it."""
 
+import json
 import os
-import re
 import socket
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
 from megatron_kernels import settings
+from megatron_kernels.distributed import slurm
 from megatron_kernels.errors import SettingError
 
 _LOOPBACK = "127.0.0.1"
 _DEFAULT_PORT = 29500  # torchrun's and DeepSpeed's
-_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm numbers its batch and interactive shells from here
+_EXPORTED = "_MEGATRON_KERNELS_JOB"  # the launcher's word, which our own RANK would hide
 
 
 class _Launcher(NamedTuple):
-    name: str
+    name: str | None  # None for a variable that several launchers set
     rank: str
-    size: tuple[str, ...]
-    local_rank: tuple[str, ...]
-    local_size: tuple[str, ...]
+    size: tuple[str, ...] = ()
+    local_rank: tuple[str, ...] = ()
+    local_size: tuple[str, ...] = ()
 
+
+_TORCHRUN = _Launcher(
+    "torchrun or deepspeed",
+    "RANK",
+    ("WORLD_SIZE",),
+    ("LOCAL_RANK",),
+    ("LOCAL_WORLD_SIZE", "LOCAL_SIZE"),
+)
+_SLURM = _Launcher(
+    "Slurm", "SLURM_PROCID", ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"), ("SLURM_LOCALID",)
+)
 
 # Innermost first: srun may start mpiexec or torchrun, and their ranks inherit its variables.
 _LAUNCHERS = (
-    _Launcher(
-        "torchrun or deepspeed",
-        "RANK",
-        ("WORLD_SIZE",),
-        ("LOCAL_RANK",),
-        ("LOCAL_WORLD_SIZE", "LOCAL_SIZE"),
-    ),
+    _TORCHRUN,
     _Launcher(
         "Open MPI",
         "OMPI_COMM_WORLD_RANK",
@@ -47,8 +53,20 @@ _LAUNCHERS = (
         ("MPI_LOCALNRANKS",),
     ),
     _Launcher(
-        "Slurm", "SLURM_PROCID", ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"), ("SLURM_LOCALID",), ()
+        "MVAPICH",
+        "MV2_COMM_WORLD_RANK",
+        ("MV2_COMM_WORLD_SIZE",),
+        ("MV2_COMM_WORLD_LOCAL_RANK",),
+        ("MV2_COMM_WORLD_LOCAL_SIZE",),
     ),
+    _Launcher(
+        "jsrun", "JSM_NAMESPACE_RANK", ("JSM_NAMESPACE_SIZE",), ("JSM_NAMESPACE_LOCAL_RANK",)
+    ),
+    _Launcher("Flux", "FLUX_TASK_RANK", ("FLUX_JOB_SIZE",), ("FLUX_TASK_LOCAL_ID",)),
+    _Launcher("aprun", "ALPS_APP_PE"),
+    _Launcher(None, "PMI_ID", ("PMI_SIZE",), ("MPI_LOCALRANKID",), ("MPI_LOCALNRANKS",)),
+    _Launcher(None, "PMIX_RANK"),
+    _SLURM,
 )
 
 
@@ -62,19 +80,25 @@ class Job:
 
 
 def under_launcher() -> bool:
-    return bool(_present())
+    exported = _exported()
+    return exported.launcher is not None if exported else bool(_present())
 
 
 def current_job() -> Job:
     """What the launcher says; without one, a job of one rank. Nothing missing is guessed."""
+    if exported := _exported():
+        return exported
     present = _present()
     if not present:
+        _refuse_a_job_with_no_rank()
         return Job(None, rank=0, size=1, local_rank=0, local_size=1)
-    name, rank_variable = present[0].name, present[0].rank
+    rank_variable = present[0].rank
     rank = _number(rank_variable)
     assert rank is not None
     # One launcher may speak two dialects, as srun does with PMI. The user's word comes last.
-    sources = [*(each for each in present if _number(each.rank) == rank), _LAUNCHERS[0]]
+    agreeing = [each for each in present if _number(each.rank) == rank]
+    sources = [*agreeing, _TORCHRUN]
+    name = next((each.name for each in agreeing if each.name), "an MPI launcher")
     size = _number(*(variable for each in sources for variable in each.size))
     local_rank = _number(*(variable for each in sources for variable in each.local_rank))
     local_size = _number(*(variable for each in sources for variable in each.local_size))
@@ -87,12 +111,20 @@ def current_job() -> Job:
         return Job(name, rank, size, local_rank or 0, local_size=1)
     if local_rank is None:
         raise SettingError(f"{gave} but no local rank; set LOCAL_RANK to its number on its node")
-    if local_size is None and _in_slurm_step() and _number("SLURM_STEP_NUM_NODES") == 1:
+    if local_size is None and slurm.in_step() and _number("SLURM_STEP_NUM_NODES") == 1:
         local_size = size
     return Job(name, rank, size, local_rank, local_size)
 
 
-def export(job: Job) -> None:
+def own_mark(job: Job) -> str | None:
+    """A variable that the launcher of this rank sets, and that a user's wrapper would not."""
+    if settings.text("TORCHELASTIC_RUN_ID"):
+        return "TORCHELASTIC_RUN_ID"
+    ranks = (each.rank for each in _present() if each is not _TORCHRUN)
+    return next((variable for variable in ranks if _number(variable) == job.rank), None)
+
+
+def export(job: Job, device_index: int | None = None) -> None:
     """Describes the job in the variables that torch, DeepSpeed and Megatron read.
 
     oneCCL's own (CCL_LOCAL_RANK and the like) are left alone: wrong values there crash a run.
@@ -102,30 +134,55 @@ def export(job: Job) -> None:
         "MASTER_PORT": _number("MASTER_PORT") or _master_port(job),
         "RANK": job.rank,
         "WORLD_SIZE": job.size,
-        "LOCAL_RANK": job.local_rank,
+        # DeepSpeed takes LOCAL_RANK for the index of the device.
+        "LOCAL_RANK": job.local_rank if device_index is None else device_index,
+        _EXPORTED: json.dumps(asdict(job)),
     }
     if job.local_size is not None:
         values["LOCAL_SIZE"] = job.local_size
     os.environ.update({name: str(value) for name, value in values.items()})
 
 
+def _exported() -> Job | None:
+    """The job that this process or its parent exported, unless a launcher has come since."""
+    if not (text := settings.text(_EXPORTED)):
+        return None
+    job = Job(**json.loads(text))
+    return job if (_number("RANK"), _number("WORLD_SIZE")) == (job.rank, job.size) else None
+
+
 def _present() -> list[_Launcher]:
-    return [
-        launcher
-        for launcher in _LAUNCHERS
-        if settings.text(launcher.rank) and not (launcher.name == "Slurm" and _in_slurm_shell())
-    ]
+    return [each for each in _LAUNCHERS if settings.text(each.rank) and not _is_from_shell(each)]
 
 
-def _in_slurm_step() -> bool:
-    step = settings.text("SLURM_STEP_ID")
-    return step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP
+def _is_from_shell(launcher: _Launcher) -> bool:
+    """Whether its variables describe the Slurm shell that this process was started from."""
+    if launcher is _SLURM:
+        return slurm.in_shell()
+    # srun's MPI plugins set these. An mpiexec that is typed at the prompt sets a local rank too.
+    return (
+        launcher.rank in ("PALS_RANKID", "PMI_RANK", "PMIX_RANK")
+        and settings.text(launcher.rank) == "0"
+        and not (launcher.rank == "PMI_RANK" and settings.text("MPI_LOCALRANKID"))
+        and slurm.at_prompt()
+    )
 
 
-def _in_slurm_shell() -> bool:
-    """A batch script is told that it is rank 0 of many, though no other rank will come."""
-    in_job = bool(settings.text("SLURM_JOB_ID"))
-    return in_job and not _in_slurm_step() and settings.text("SLURM_PROCID") == "0"
+def _refuse_a_job_with_no_rank() -> None:
+    """Each process of a launcher that we do not know would otherwise train alone."""
+    launchers = [each for each in _LAUNCHERS if each is not _SLURM]  # it tells shells a size too
+    alone = {variable: 1 for each in launchers for variable in each.size + each.local_size}
+    alone |= {variable: 0 for each in launchers for variable in each.local_rank}
+    if slurm.at_prompt():
+        del alone["PMI_SIZE"]  # srun's own
+    for variable, most in alone.items():
+        value = _number(variable)
+        if value is not None and value > most:
+            raise SettingError(
+                f"{variable}={value} says that this process is one of several, but no launcher "
+                "that we know gave it a rank. Set RANK, WORLD_SIZE and LOCAL_RANK for each "
+                f"process, or to run alone, unset {variable}"
+            )
 
 
 def _number(*variables: str) -> int | None:
@@ -143,15 +200,10 @@ def _master_address(job: Job) -> str:
         return _LOOPBACK
     nodes = settings.text("SLURM_STEP_NODELIST")
     if nodes and _number("SLURM_PROCID") == job.rank:
-        return _first_host(nodes)
+        return slurm.first_host(nodes)
     raise SettingError(
         f"{job.launcher} does not say where rank 0 runs; set MASTER_ADDR to that host's name"
     )
-
-
-def _first_host(nodes: str) -> str:
-    """nid[007-009,012],gpu3 gives nid007."""
-    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]
 
 
 def _master_port(job: Job) -> int:

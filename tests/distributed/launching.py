@@ -10,7 +10,10 @@ from pathlib import Path
 import toolchains
 
 ROOT = Path(__file__).resolve().parents[2]
-_JOB_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "PMI_", "OMPI_", "PALS_", "SLURM_")
+_JOB_VARIABLES = (
+    *("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "TORCHELASTIC_", "_MEGATRON_KERNELS_JOB"),
+    *("PMI", "MPI_LOCAL", "OMPI_", "MV2_COMM_", "PALS_", "ALPS_", "JSM_", "FLUX_", "SLURM_"),
+)
 
 
 def free_port():

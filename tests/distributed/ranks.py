@@ -12,6 +12,7 @@ import torch.distributed as dist
 import megatron_kernels as mk
 from megatron_kernels import ops
 from megatron_kernels.cli.preflight import run_preflight
+from megatron_kernels.distributed import devices
 
 
 def collectives():
@@ -68,6 +69,19 @@ def deepspeed_training(local_rank):
     torch.testing.assert_close(ours.state_dict(), plain.state_dict())
     assert ops.launch_counts["cuda-emulated", "norm_backward"] == 3
     print(f"rank {rank} agrees", flush=True)
+
+
+def one_gpu():
+    """The launcher itself saw one GPU. Then each rank picks its own, as a wrapper would."""
+    job = mk.distributed.current_job()
+    with mock.patch.object(torch.cuda, "device_count", lambda: 1):
+        for visible in ("0", str(4 + job.rank)):
+            os.environ["CUDA_VISIBLE_DEVICES"] = visible
+            try:
+                outcome = devices.device_for(job, "cuda")
+            except mk.SettingError:
+                outcome = "none"
+            sys.stdout.write(f"{job.rank}:{visible}:{outcome}\n")
 
 
 def preflight(fault, culprit, timeout):

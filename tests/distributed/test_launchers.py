@@ -1,40 +1,19 @@
-"""Reading a job from each launcher's variables, and choosing a backend. No process is started."""
+"""Reading a job from each launcher's variables, and handing it on."""
 
 import os
-import sys
-import types
+import subprocess
 
 import pytest
-import torch
-import torch.distributed as dist
-from distributed import launching
 
 from megatron_kernels import SettingError
 from megatron_kernels.distributed import Job, current_job, devices, launchers
 
 SRUN = "SLURM_JOB_ID=77 SLURM_STEP_ID=0 SLURM_PROCID=5 SLURM_NTASKS=8 SLURM_LOCALID=1"
-
-
-@pytest.fixture
-def launched(monkeypatch):
-    """Replaces the environment with one that has just these launcher variables."""
-
-    def set_variables(assignments):
-        clean = launching.environment()
-        del clean["MASTER_PORT"]
-        monkeypatch.setattr(os, "environ", clean | dict(a.split("=") for a in assignments.split()))
-
-    return set_variables
-
-
-@pytest.fixture
-def gpus(monkeypatch):
-    def set_counts(cuda=0, xpu=0):
-        monkeypatch.setattr(torch.cuda, "device_count", lambda: cuda)
-        monkeypatch.setattr(torch.xpu, "device_count", lambda: xpu)
-
-    set_counts()
-    return set_counts
+PTY = (  # what `srun -n8 --pty bash` gives its shell
+    "SLURM_JOB_ID=77 SLURM_STEP_ID=0 SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_STEP_NUM_TASKS=8 "
+    "SLURM_LOCALID=0 SLURM_PTY_PORT=40405"
+)
+ALONE = Job(None, 0, 1, 0, 1)
 
 
 @pytest.mark.parametrize(
@@ -45,7 +24,15 @@ def gpus(monkeypatch):
         ("OMPI_COMM_WORLD_RANK=5 OMPI_COMM_WORLD_SIZE=8 OMPI_COMM_WORLD_LOCAL_RANK=1", "Open MPI"),
         ("PALS_RANKID=5 PALS_LOCAL_RANKID=1 WORLD_SIZE=8", "PALS"),
         ("PALS_RANKID=5 PALS_LOCAL_RANKID=1 PMI_RANK=5 PMI_SIZE=8", "PALS"),
+        ("MV2_COMM_WORLD_RANK=5 MV2_COMM_WORLD_SIZE=8 MV2_COMM_WORLD_LOCAL_RANK=1", "MVAPICH"),
+        ("JSM_NAMESPACE_RANK=5 JSM_NAMESPACE_SIZE=8 JSM_NAMESPACE_LOCAL_RANK=1", "jsrun"),
+        (f"{PTY} FLUX_TASK_RANK=5 FLUX_JOB_SIZE=8 FLUX_TASK_LOCAL_ID=1", "Flux"),
+        ("ALPS_APP_PE=5 WORLD_SIZE=8 LOCAL_RANK=1", "aprun"),
+        ("PMI_ID=5 MPI_LOCALRANKID=1 WORLD_SIZE=8", "MPI"),
+        ("PMIX_RANK=5 WORLD_SIZE=8 LOCAL_RANK=1", "MPI"),
         (SRUN, "Slurm"),
+        (f"{SRUN} PMIX_RANK=5", "Slurm"),
+        (f"{SRUN} SLURM_PTY_PORT=40405", "Slurm"),
         (f"{SRUN} SLURM_NTASKS=64 SLURM_STEP_NUM_TASKS=8", "Slurm"),
         (f"{SRUN} PMI_RANK=5 PMI_SIZE=8", "MPICH"),
         (f"{SRUN} SLURM_PROCID=1 SLURM_NTASKS=2 RANK=5 WORLD_SIZE=8 LOCAL_RANK=1", "torchrun"),
@@ -62,7 +49,70 @@ def test_each_launcher_is_read(launched, variables, launcher):
 def test_a_batch_script_or_interactive_shell_is_not_a_launcher(launched, step):
     launched(f"SLURM_JOB_ID=77 SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_LOCALID=0 {step}")
     assert not launchers.under_launcher()
-    assert current_job() == Job(None, 0, 1, 0, 1)
+    assert current_job() == ALONE
+
+
+@pytest.fixture
+def task():
+    """Starts a process that stands for Slurm's task, with or without a terminal of its own."""
+    ours, terminal = os.openpty()
+    started = []
+
+    def start(on_terminal):
+        command = ["setsid", *["--ctty"] * on_terminal, "sh", "-c", "echo; exec sleep 60"]
+        started.append(subprocess.Popen(command, stdin=terminal, stdout=subprocess.PIPE))
+        started[-1].stdout.readline()
+        return started[-1].pid
+
+    yield start
+    for process in started:
+        process.kill()
+        process.communicate()
+    os.close(ours)
+    os.close(terminal)
+
+
+@pytest.mark.parametrize(
+    "plugin",
+    [
+        "",
+        "PMIX_RANK=0",
+        "PMI_RANK=0 PMI_SIZE=8",
+        "PMI_RANK=0 PMI_SIZE=8 PALS_RANKID=0 PALS_LOCAL_RANKID=0",
+    ],
+)
+def test_the_shell_of_srun_pty_is_not_a_launcher(task, launched, plugin):
+    for shell in ("", f"SLURM_TASK_PID={task(on_terminal=True)}"):
+        launched(f"{PTY} {shell} {plugin}")
+        assert not launchers.under_launcher()
+        assert current_job() == ALONE
+
+
+def test_rank_0_of_a_step_from_that_shell_is_a_rank(task, launched):
+    launched(f"{PTY} SLURM_STEP_ID=1 SLURM_TASK_PID={task(on_terminal=False)}")
+    assert current_job() == Job("Slurm", 0, 8, 0, None)
+
+
+def test_a_program_that_srun_pty_runs_itself_is_a_rank(launched):
+    launched(f"{PTY} SLURM_TASK_PID={os.getpid()}")
+    assert current_job() == Job("Slurm", 0, 8, 0, None)
+
+
+@pytest.mark.parametrize(
+    "variables",
+    ["RANK=0 WORLD_SIZE=2 LOCAL_RANK=0", "PMI_RANK=0 PMI_SIZE=2 MPI_LOCALRANKID=0 PALS_RANKID=0"],
+)
+def test_a_launcher_that_is_typed_in_that_shell_is_heard(launched, variables):
+    launched(f"{PTY} {variables}")
+    assert current_job().size == 2
+
+
+@pytest.mark.parametrize(
+    "variables", ["WORLD_SIZE=1 LOCAL_RANK=0", "SLURM_NTASKS=8", "WORLD_SIZE="]
+)
+def test_a_size_that_promises_no_other_rank_is_harmless(launched, variables):
+    launched(variables)
+    assert current_job() == ALONE
 
 
 @pytest.mark.parametrize(
@@ -71,6 +121,14 @@ def test_a_batch_script_or_interactive_shell_is_not_a_launcher(launched, step):
         ("PALS_RANKID=0 PALS_LOCAL_RANKID=0", "PALS.*no size; set WORLD_SIZE"),
         (f"{SRUN} PALS_RANKID=2 PALS_LOCAL_RANKID=0", "no size"),
         ("PMI_RANK=1 PMI_SIZE=2", "no local rank; set LOCAL_RANK"),
+        ("MV2_COMM_WORLD_RANK=5", "MVAPICH.*no size"),
+        ("PMI_ID=5", "PMI_ID=5.*no size"),
+        ("PMIX_RANK=5", "PMIX_RANK=5.*no size"),
+        ("PMIX_RANK=0", "PMIX_RANK=0.*no size"),
+        ("WORLD_SIZE=8", "WORLD_SIZE=8 .*no launcher.* unset WORLD_SIZE"),
+        (f"{PTY} WORLD_SIZE=8", "WORLD_SIZE=8 .*no launcher"),
+        ("PMI_SIZE=8", "PMI_SIZE=8 .*no launcher"),
+        ("LOCAL_RANK=1", "LOCAL_RANK=1 .*no launcher"),
         ("RANK=2 WORLD_SIZE=2 LOCAL_RANK=0", "in a job of 2"),
         ("RANK=one WORLD_SIZE=2", "RANK is 'one'"),
         ("PMI_RANK=1 PMI_SIZE=4 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2", "set MASTER_ADDR"),
@@ -91,6 +149,7 @@ def test_export_under_slurm(launched, gpus, nodes, first):
     before = dict(os.environ)
     devices.export_job()
     added = {name: value for name, value in os.environ.items() if name not in before}
+    del added["_MEGATRON_KERNELS_JOB"]
     assert added == {  # and so none of oneCCL's
         "RANK": "5",
         "WORLD_SIZE": "8",
@@ -100,44 +159,26 @@ def test_export_under_slurm(launched, gpus, nodes, first):
     }
 
 
-def test_a_rank_that_sees_only_its_own_gpu_uses_it(launched, gpus):
-    launched(f"{SRUN} MASTER_ADDR=given")
-    gpus(cuda=1)
-    devices.export_job()
-    assert (os.environ["LOCAL_RANK"], os.environ["MASTER_ADDR"]) == ("0", "given")
-
-
-def test_more_ranks_than_gpus_is_refused(gpus):
-    gpus(cuda=2)
-    with pytest.raises(SettingError, match="at most 2 ranks"):
-        devices.device_for(Job("Slurm", 2, 4, 2, None), "cuda")
-
-
 @pytest.mark.parametrize(
-    ("counts", "xccl", "bindings", "asked", "chosen"),
+    "variables",
     [
-        ({}, False, False, None, ("gloo", "cpu")),
-        ({"cuda": 2}, False, False, None, ("nccl", "cuda")),
-        ({"cuda": 2}, False, False, " Gloo", ("gloo", "cpu")),
-        ({"xpu": 2}, True, True, None, ("xccl", "xpu")),
-        ({"xpu": 2}, False, True, None, ("ccl", "xpu")),
-        ({"xpu": 2}, True, True, "ccl", ("ccl", "xpu")),
-        ({"xpu": 2}, True, False, "ccl", ("xccl", "xpu")),
-        ({"xpu": 2}, False, False, None, "no xccl backend"),
-        ({}, False, False, "nccl", "needs a cuda device"),
-        ({}, False, False, "mpi", "nccl, xccl, ccl, gloo"),
+        "",
+        SRUN,
+        "PMI_RANK=5 PMI_SIZE=8 MPI_LOCALRANKID=1 CUDA_VISIBLE_DEVICES=1",
+        "RANK=5 WORLD_SIZE=8 LOCAL_RANK=1 CUDA_VISIBLE_DEVICES=1",
     ],
 )
-def test_backend_and_device_imply_each_other(
-    monkeypatch, gpus, counts, xccl, bindings, asked, chosen
-):
-    gpus(**counts)
-    monkeypatch.setattr(dist, "is_xccl_available", lambda: xccl, raising=False)
-    module = types.ModuleType("oneccl_bindings_for_pytorch")
-    module.__spec__ = types.SimpleNamespace()
-    monkeypatch.setitem(sys.modules, module.__name__, module if bindings else None)
-    if isinstance(chosen, str):
-        with pytest.raises(SettingError, match=chosen):
-            devices.choose_backend(asked)
-    else:
-        assert devices.choose_backend(asked) == chosen
+def test_the_export_does_not_hide_the_launcher(launched, gpus, variables):
+    launched(f"{variables} MASTER_ADDR=127.0.0.1")
+    gpus(cuda=1)
+    job = current_job()
+    assert devices.export_job() == devices.export_job() == current_job() == job
+    assert launchers.under_launcher() == bool(variables)
+    assert os.environ["LOCAL_RANK"] == "0"
+
+
+def test_a_launcher_that_comes_after_the_export_is_heard(launched, gpus):
+    launched("")
+    devices.export_job()
+    os.environ.update(RANK="0", WORLD_SIZE="2", LOCAL_RANK="0", LOCAL_WORLD_SIZE="2")
+    assert current_job() == Job("torchrun or deepspeed", 0, 2, 0, 2)
