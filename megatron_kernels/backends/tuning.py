@@ -30,13 +30,18 @@ def choose(backend: Backend, target: Target, problem: str, valid: Sequence[Sched
         return _trials[problem]
     path = path_for(backend, target)
     if path not in _loaded:
-        _loaded[path] = _read_or_warn(path, _identity(backend, target))
-    name = _stored(_loaded[path], problem, valid[0])
+        _loaded[path] = stored(backend, target)
+    name = _winner(_loaded[path], problem, valid[0])
     # The file only picks from our own list, so nothing in it reaches a compiler.
     chosen = next((schedule for schedule in valid if str(schedule) == name), None)
     if name is not None and chosen is None:
         _warn(path, f"its schedule {name!r} for {problem}, which is not a valid one")
     return chosen or valid[0]
+
+
+def stored(backend: Backend, target: Target) -> dict[str, str]:
+    """The winners in the file, by problem."""
+    return _read_or_warn(path_for(backend, target), _identity(backend, target))
 
 
 @contextlib.contextmanager
@@ -65,12 +70,12 @@ def store(backend: Backend, target: Target, winners: Mapping[str, Schedule]) -> 
     return path
 
 
-def _stored(winners: Mapping[str, str], problem: str, default: Schedule) -> str | None:
+def _winner(winners: Mapping[str, str], problem: str, default: Schedule) -> str | None:
     """An entry that was cut from a wider one has that one's winner, until it is tuned itself."""
     if problem in winners or default.replaces is None:
         return winners.get(problem)
     kernel_and_table = problem.rpartition("/")[0]
-    return _stored(winners, f"{kernel_and_table}/{default.replaces.reach}", default.replaces)
+    return _winner(winners, f"{kernel_and_table}/{default.replaces.reach}", default.replaces)
 
 
 def _identity(backend: Backend, target: Target) -> dict[str, object]:

@@ -80,3 +80,19 @@ def test_storing_sets_an_unreadable_file_aside(path):
         tuning.store(BACKEND, TARGET, {PROBLEM: Schedule(128, 2)})
     assert json.loads(path.read_text()) == FORMAT_1
     assert {aside.read_text() for aside in path.parent.glob("*.ignored*")} == {"first", "second"}
+
+
+def test_an_entry_that_was_cut_from_another_prefers_its_own_winner(path):
+    def causal(cols):
+        with prebuild.recording(BACKEND, TARGET) as recorded:
+            mk.scaled_masked_softmax(torch.empty(1, cols, dtype=torch.bfloat16), causal=True)
+        (request,) = recorded.requests
+        return request.problem, request.spec.label.rpartition("-")[2]
+
+    (narrow, default), (wide, _) = causal(2047), causal(3001)
+    assert default == "resident64x5"
+    tuning.store(BACKEND, TARGET, {wide: Schedule(192, 2)})
+    assert causal(2047)[1] == "resident192x2"
+    tuning.store(BACKEND, TARGET, {narrow: Schedule(64, 5)})
+    assert (causal(2047)[1], causal(3001)[1]) == ("resident64x5", "resident192x2")
+    assert tuning.stored(BACKEND, TARGET) == {narrow: "resident64x5", wide: "resident192x2"}

@@ -2,6 +2,7 @@
 
 from megatron_kernels.backends.schedules.common import (
     RAGGED,
+    RAGGED_CAUSAL,
     RAGGED_WITH_SUMS,
     STREAMED,
     TWO_VECTORS,
@@ -25,6 +26,8 @@ _ROWS = Table(
     fp32=TWO_VECTORS,
     ragged=RAGGED,
 )
+
+_CAUSAL = _ROWS._replace(ragged=RAGGED_CAUSAL)
 
 # With 64 KiB of LDS, the column sums of the widest rows stay partly in registers, of which 512
 # threads may have 256 each.
@@ -56,8 +59,8 @@ _ROWS_WITH_SUMS = Table(
 )
 
 TABLES = {
-    "softmax": _ROWS,
-    "causal_softmax_backward": _ROWS,
+    "softmax": _CAUSAL,
+    "causal_softmax_backward": _CAUSAL,
     "masked_softmax": _ROWS,
     "softmax_backward": _ROWS,
     "softmax_dropout": _ROWS,

@@ -6,6 +6,7 @@ the compiler meets it without a spill.
 
 from megatron_kernels.backends.schedules.common import (
     RAGGED,
+    RAGGED_CAUSAL,
     RAGGED_WITH_SUMS,
     STREAMED,
     TWO_VECTORS,
@@ -38,7 +39,7 @@ _CAUSAL = Table(
         STREAMED,
     ],
     fp32=TWO_VECTORS,
-    ragged=RAGGED,
+    ragged=RAGGED_CAUSAL,
 )
 
 TABLES = {
