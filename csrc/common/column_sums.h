@@ -44,6 +44,10 @@ class ColumnSums {
     set(sum, slot, get(sum, slot) + values);
   }
 
+  MK_DEVICE void scale(int sum, Slot slot, const Values& factors) {
+    set(sum, slot, get(sum, slot) * factors);
+  }
+
   // The whole block must call it, once, after its last row.
   MK_DEVICE void publish() {
     if constexpr (S::groups > 1) {
@@ -176,10 +180,19 @@ struct SummingKernel : RowKernel<S> {
   using Targets = SumTargets<T, Count>;
   using Finish = AddPartials<T, Count>;
 
-  struct Shared {
+  struct Both {
     typename Sums::Shared sums;
     typename Group<S>::Shared group;
   };
+
+  // A group within one warp reduces by shuffles alone. The sums are often exactly half of AMD's
+  // LDS, where a few bytes more would leave room for only one block.
+  union OnlySums {
+    typename Sums::Shared sums;
+    typename Group<S>::Shared group;
+  };
+
+  using Shared = std::conditional_t<(S::threads > lanes), Both, OnlySums>;
 };
 
 }  // namespace mk

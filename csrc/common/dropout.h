@@ -16,9 +16,9 @@ MK_DEVICE PhiloxWords philox(uint64_t key, uint64_t counter_low, uint64_t counte
                 uint32_t(counter_high >> 32)};
   MK_UNROLL
   for (int round = 0; round < 10; ++round) {
-    constexpr uint32_t m0 = 0xD2511F53u, m2 = 0xCD9E8D57u;
-    c = {multiply_high(m2, c.at[2]) ^ c.at[1] ^ key0, m2 * c.at[2],
-         multiply_high(m0, c.at[0]) ^ c.at[3] ^ key1, m0 * c.at[0]};
+    const WordPair first = multiply_wide(0xD2511F53u, c.at[0]);
+    const WordPair third = multiply_wide(0xCD9E8D57u, c.at[2]);
+    c = {third.high ^ c.at[1] ^ key0, third.low, first.high ^ c.at[3] ^ key1, first.low};
     key0 += 0x9E3779B9u;
     key1 += 0xBB67AE85u;
   }

@@ -23,9 +23,11 @@ struct DropoutAddSource {
   MK_DEVICE auto values(const Row<S>& row) const {
     const auto branch = row.read(x[row.index]);
     const auto trunk = row.read(residual[row.index]);
+    const auto biases = row.read_parameter(bias);
     const Dropout drop(dropout);
-    const auto totals = row.hold_each([this, row, branch, trunk, drop](auto slot) MK_INLINE {
-      const auto biased = branch(slot).floats() + row.load_or_zero(bias, slot).floats();
+    await_loads();
+    const auto totals = row.hold_each([row, branch, trunk, biases, drop](auto slot) MK_INLINE {
+      const auto biased = branch(slot).floats() + biases(slot).floats();
       const auto sum = trunk(slot).floats() + drop(biased, row.offset() + slot.col);
       return Pack<Total, S::width>::round(sum);
     });

@@ -54,7 +54,6 @@ int launch_packed(const void* packed) {
 #define MK_EXPORT_KERNEL(...)                                                             \
   namespace mk {                                                                          \
   using Exported = __VA_ARGS__;                                                           \
-  MK_EXPORT int64_t mk_arguments_size() { return sizeof(Arguments<Exported>); }           \
   MK_EXPORT int mk_prepare(void* stream, int64_t* resident_blocks) {                      \
     return prepare<Exported>(stream, resident_blocks);                                    \
   }                                                                                       \

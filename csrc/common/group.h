@@ -31,7 +31,10 @@ class Group {
     if constexpr (S::tier == tiled) first_ += (block - stripe_ * grid.tiles.value) * S::tile_cols;
   }
 
-  MK_DEVICE static int id() { return S::groups == 1 ? 0 : thread_index() / S::threads; }
+  MK_DEVICE static int id() {
+    const int id = S::groups == 1 ? 0 : thread_index() / S::threads;
+    return S::groups > 1 && warps > 0 ? warp_uniform(id) : id;
+  }
   MK_DEVICE static int member() { return thread_index() % S::threads; }
   MK_DEVICE int64_t stripe() const { return stripe_; }
 
@@ -61,12 +64,15 @@ class Group {
       auto next = fetch(row(stripe_ + own));
       for (int64_t base = stripe_; base < grid_.rows; base += step) {
         const auto current = next;
+        await_loads();  // now, or the wait would take in the next row too
         next = fetch(row(base + own + step));
         work(row(base + own), current);
       }
     } else {
       for (int64_t base = stripe_; base < grid_.rows; base += step) {
-        work(row(base + own), fetch(row(base + own)));
+        const auto current = fetch(row(base + own));
+        await_loads();
+        work(row(base + own), current);
       }
     }
   }

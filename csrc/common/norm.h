@@ -75,20 +75,23 @@ struct NormForward : RowKernel<S> {
       moments[0] = (centred * centred).fold(Sum{}, moments[0]);
       if constexpr (corrected) moments[1] = centred.fold(Sum{}, moments[1]);
     });
+    const auto weights = row.read_parameter(p.affine.weight);
+    const auto biases = row.read_parameter(Rms ? nullptr : p.affine.bias);
     moments = group.reduce(Sum{}, moments) * p.affine.inverse_cols;
     if constexpr (corrected) error = moments[1];
     float variance = moments[0] - error * error;
     if (corrected && variance < 0) variance = 0;
     const float rstd = fast_rsqrt(variance + p.eps);
 
+    await_loads();
     if (row.exists() && group.member() == 0) {
       if constexpr (!Rms) p.mean[row.index] = mean + error;
       p.rstd[row.index] = rstd;
     }
     row.each([&](auto slot) MK_INLINE {
-      const auto weight = row.load_or_zero(p.affine.weight, slot).floats() + p.affine.weight_offset;
+      const auto weight = weights(slot).floats() + p.affine.weight_offset;
       auto y = (x(slot) - mean - error) * rstd * weight;
-      if constexpr (!Rms) y = y + row.load_or_zero(p.affine.bias, slot).floats();
+      if constexpr (!Rms) y = y + biases(slot).floats();
       row.store(p.y + row.offset(), slot, y);
     });
   }
@@ -127,6 +130,8 @@ struct NormBackward : SummingKernel<S, P, Sink::sums + (Rms ? 1 : 2)> {
     const Row<S> columns = group.columns();
     const auto weights = parameter(columns, p.affine.weight);
     const auto biases = parameter(columns, FromOutput && !Rms ? p.affine.bias : nullptr);
+    const auto weight = [&](auto slot)
+                            MK_INLINE { return unpack(weights(slot)) + p.affine.weight_offset; };
 
     const auto fetch = [&](const Row<S>& row) MK_INLINE {
       const auto dy = row.read(p.dy[row.index]);
@@ -138,26 +143,18 @@ struct NormBackward : SummingKernel<S, P, Sink::sums + (Rms ? 1 : 2)> {
 
     group.each_row(fetch, [&](const Row<S>& row, const auto& in) MK_INLINE {
       const auto emit = p.sink.open(row);
-      const auto terms = [&](auto slot, Values& dy, Values& g, Values& unit) MK_INLINE {
-        const Values weight = unpack(weights(slot)) + p.affine.weight_offset;
+      // unit; or from the output, unit * weight, which spares the first pass a division.
+      const auto normalised = [&](auto slot) MK_INLINE {
         const Values saved = unpack(in.saved(slot));
-        dy = unpack(in.dy(slot));
-        g = dy * weight;
-        if constexpr (FromOutput) {
-          unit = (saved - unpack(biases(slot))) * weight.map([](float w) MK_INLINE {
-            return __builtin_fabsf(w) < least_weight ? 0.0f : fast_reciprocal(w);
-          });
-        } else {
-          unit = (saved - in.mean) * in.rstd;
-        }
+        if constexpr (FromOutput) return Rms ? saved : saved - unpack(biases(slot));
+        return (saved - in.mean) * in.rstd;
       };
 
       auto means = Floats < Rms ? 1 : 2 > ::all(0);  // of g * unit, and of g
       row.each([&](auto slot) MK_INLINE {
-        Values dy, g, unit;
-        terms(slot, dy, g, unit);
-        means[0] = (g * unit).fold(Sum{}, means[0]);
-        sums.add(dweight, slot, dy * unit);
+        const Values dy = unpack(in.dy(slot)), g = dy * weight(slot), normal = normalised(slot);
+        means[0] = ((FromOutput ? dy : g) * normal).fold(Sum{}, means[0]);
+        sums.add(dweight, slot, dy * normal);
         if constexpr (!Rms) {
           means[1] = g.fold(Sum{}, means[1]);
           sums.add(dbias, slot, dy);
@@ -166,16 +163,26 @@ struct NormBackward : SummingKernel<S, P, Sink::sums + (Rms ? 1 : 2)> {
       means = group.reduce(Sum{}, means) * p.affine.inverse_cols;
 
       row.each([&](auto slot) MK_INLINE {
-        Values dy, g, unit;
-        terms(slot, dy, g, unit);
+        const Values w = weight(slot);
+        Values g = unpack(in.dy(slot)) * w, unit = normalised(slot);
+        if constexpr (FromOutput) unit = unit * inverse(w);
         if constexpr (!Rms) g = g - means[1];
         emit(slot, (g - unit * means[0]) * in.rstd, sums);
       });
     });
+    if constexpr (FromOutput) {
+      columns.each([&](auto slot) MK_INLINE { sums.scale(dweight, slot, inverse(weight(slot))); });
+    }
     sums.publish();
   }
 
  private:
+  MK_DEVICE static Floats<S::width> inverse(const Floats<S::width>& weight) {
+    return weight.map([](float w) MK_INLINE {
+      return __builtin_fabsf(w) < least_weight ? 0.0f : fast_reciprocal(w);
+    });
+  }
+
   // With many elements a thread, repeating some arithmetic is cheaper than the registers to keep
   // it.
   template <class T>

@@ -95,6 +95,17 @@ class Row {
     return up_to(present ? cols : -S::width).read(data);  // such a row ends before every slot
   }
 
+  // For a parameter that may be absent. It is in the cache, so it is loaded at each use, which
+  // saves registers, unless those loads would then wait for the row's stores.
+  template <class T>
+  MK_DEVICE auto read_parameter(const T* data) const {
+    if constexpr (loads_wait_for_stores && !S::ragged && S::vectors * sizeof(Packed<T>) <= 64) {
+      return read_if(data, data);
+    } else {
+      return [*this, data](Slot slot) MK_INLINE { return load_or_zero(data, slot); };
+    }
+  }
+
   // Columns outside the row read as zero. `step` is the distance between columns.
   template <class T>
   MK_DEVICE Packed<T> load(const T* data, Slot slot, int64_t step = 1) const {
@@ -102,11 +113,13 @@ class Row {
     if (whole(data, slot) && (!S::ragged || step == 1)) {
       pack = *in_global(reinterpret_cast<const Packed<T>*>(data + slot.col));
     } else if (S::ragged && slot.col < cols) {
-      const auto* elements = reinterpret_cast<const typename Packed<T>::Bits*>(data);
+      using Bits = typename Packed<T>::Bits;
+      const Bits* source = in_global(reinterpret_cast<const Bits*>(data) + slot.col * step);
+      uint32_t elements[S::width];
       MK_UNROLL
-      for (int j = 0; j < S::width; ++j) {
-        if (inside(slot.col + j)) pack.insert(j, elements[(slot.col + j) * step]);
-      }
+      for (int j = 0; j < S::width; ++j) elements[j] = inside(slot.col + j) ? source[j * step] : 0;
+      MK_UNROLL
+      for (int j = 0; j < S::width; ++j) pack.insert(j, elements[j]);
     }
     return pack;
   }
@@ -122,10 +135,10 @@ class Row {
     if (whole(data, slot)) {
       store_whole(reinterpret_cast<Packed<T>*>(data + slot.col), pack);
     } else if (S::ragged) {
-      auto* elements = reinterpret_cast<typename Packed<T>::Bits*>(data);
+      auto* elements = in_global(reinterpret_cast<typename Packed<T>::Bits*>(data) + slot.col);
       MK_UNROLL
       for (int j = 0; j < S::width; ++j) {
-        if (inside(slot.col + j)) elements[slot.col + j] = pack.bits(j);
+        if (inside(slot.col + j)) elements[j] = pack.bits(j);
       }
     }
   }
@@ -135,14 +148,26 @@ class Row {
     store(data, slot, Packed<T>::round(values));
   }
 
-  // Replaces the elements that lie outside the row.
+  // Replaces the elements that lie outside the row, in a slot that `each` visits.
   MK_DEVICE Values clip(const Values& values, Slot slot, float fill) const {
+    return S::ragged ? clip_anywhere(values, slot, fill) : values;
+  }
+
+  // The same, for a row that `up_to` may have ended inside a vector.
+  MK_DEVICE Values clip_anywhere(const Values& values, Slot slot, float fill) const {
     if (interior(slot)) return values;
     return Values::from([&](int j) MK_INLINE { return inside(slot.col + j) ? values[j] : fill; });
   }
 
   // The same row, ending early. Unless it is ragged, its last vector is still accessed whole.
   MK_DEVICE Row up_to(Index end) const { return {index, end, first}; }
+
+  // The same, but going on to the end of that vector, which can then be loaded whole.
+  MK_DEVICE Row up_to_vector(Index end) const {
+    if constexpr (!S::ragged) return up_to(end);
+    const Index boundary = end + ((first - end) & (S::width - 1));
+    return up_to(boundary < cols ? boundary : cols);
+  }
 
   // Where this row starts in a contiguous tensor.
   MK_DEVICE int64_t offset() const { return index * cols; }

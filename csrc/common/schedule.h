@@ -1,4 +1,4 @@
-// How a kernel lays threads over rows. The values come from megatron_kernels/backends/schedules.py.
+// How a kernel lays threads over rows. The values come from megatron_kernels/backends/schedules/.
 #pragma once
 
 #include <type_traits>

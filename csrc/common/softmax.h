@@ -55,8 +55,8 @@ class Keys {
     visible = row.up_to(count < 0 ? 0 : count < row.cols ? count : row.cols);
   }
 
-  MK_DEVICE auto read_in() const { return visible.read(p_.in + at_[Params::in_offset]); }
-  MK_DEVICE auto read_dy() const { return visible.read(p_.dy + at_[Params::dy_offset]); }
+  MK_DEVICE auto read_in() const { return loaded().read(p_.in + at_[Params::in_offset]); }
+  MK_DEVICE auto read_dy() const { return loaded().read(p_.dy + at_[Params::dy_offset]); }
 
   // x times the sign of the scale, and -inf at hidden keys. The scale's magnitude is applied after
   // the maximum is subtracted, where it can neither overflow nor cost digits.
@@ -64,6 +64,7 @@ class Keys {
     const float sign = !any_scale || scale > 0 ? 1 : scale < 0 ? -1 : scale;
     const auto x = read_in();
     const auto mask = visible.hold([this](Slot slot) MK_INLINE { return load_mask(slot); });
+    issue_loads();
     return visible.hold_each([this, x, mask, sign](Slot slot) MK_INLINE {
       return hide(x(slot).floats() * sign, mask(slot), slot, -infinity);
     });
@@ -77,6 +78,7 @@ class Keys {
   // Writes values(slot) up to the diagonal, and zeros past it.
   template <class F>
   MK_DEVICE void write(F values) const {
+    await_loads();
     row.each([&](Slot slot) MK_INLINE {
       Pack<T, S::width> pack{};
       if (slot.col < visible.cols) pack = pack.round(values(slot));
@@ -91,16 +93,18 @@ class Keys {
   }
 
  private:
+  MK_DEVICE Row<S> loaded() const { return row.up_to_vector(visible.cols); }
+
   MK_DEVICE Pack<uint8_t, S::width> load_mask(Slot slot) const {
     if constexpr (Masked)
-      return visible.load(p_.mask + at_[Params::mask_offset], slot, p_.mask_step);
+      return loaded().load(p_.mask + at_[Params::mask_offset], slot, p_.mask_step);
     return {};
   }
 
   MK_DEVICE Values hide(const Values& values, Pack<uint8_t, S::width> mask, Slot slot,
                         float fill) const {
     const auto unmasked = [&](int j) MK_INLINE { return mask.bits(j) ? fill : values[j]; };
-    return visible.clip(Values::from(unmasked), slot, fill);
+    return visible.clip_anywhere(Values::from(unmasked), slot, fill);
   }
 };
 
@@ -163,7 +167,7 @@ struct SoftmaxBackward : RowKernel<S> {
     const auto y = keys.read_in();
     const auto dy = keys.read_dy();
     const auto probabilities = [&](auto slot) MK_INLINE {
-      return keys.visible.clip(y(slot).floats(), slot, 0);
+      return keys.visible.clip_anywhere(y(slot).floats(), slot, 0);
     };
     const auto dp = [&](auto slot) MK_INLINE { return dy(slot).floats(); };
 

@@ -22,6 +22,10 @@ struct FloatPair {
   float low, high;
 };
 
+struct WordPair {
+  uint32_t low, high;
+};
+
 constexpr int lanes = MK_LANES;
 constexpr float infinity = __builtin_huge_valf();
 constexpr float not_a_number = __builtin_nanf("");

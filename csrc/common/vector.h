@@ -71,6 +71,18 @@ MK_DEVICE To bit_cast(From from) {
   return to;
 }
 
+// Replaces each NaN with `not_a_number`. One comparison tests two values, and the rest is skipped.
+template <int N>
+MK_DEVICE Floats<N> plain_nans(const Floats<N>& values) {
+  bool any = false;
+  MK_UNROLL
+  for (int j = 0; j < N; j += 2) any |= __builtin_isunordered(values[j], values[j + 1]);
+  if (__builtin_expect(!any, true)) return values;
+  const float plain =
+      bit_cast<float>(opaque(bit_cast<uint32_t>(not_a_number)));  // keeps the branch
+  return values.map([&](float value) MK_INLINE { return value != value ? plain : value; });
+}
+
 // Whole words, so that 16-bit elements stay two to a register until they are used.
 template <class T, int N>
 struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Pack {
@@ -116,7 +128,8 @@ struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Pack {
     return same.floats();
   }
 
-  MK_DEVICE static Pack round(const Floats<N>& values) {
+  MK_DEVICE static Pack round(Floats<N> values) {
+    if constexpr (std::is_same_v<T, bf16> && !pack_bf16_takes_any_nan) values = plain_nans(values);
     Pack result;
     MK_UNROLL
     for (int w = 0; w < size; ++w) {

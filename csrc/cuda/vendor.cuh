@@ -13,6 +13,13 @@ MK_DEVICE float shuffle_xor(float value, int distance) {
   return __shfl_xor_sync(0xffffffffu, value, distance);
 }
 
+// nvcc merges the two into one instruction, and does worse with a 64-bit product.
+MK_DEVICE WordPair multiply_wide(uint32_t a, uint32_t b) { return {a * b, __umulhi(a, b)}; }
+
+MK_DEVICE int warp_uniform(int value) { return value; }
+
+constexpr bool pack_bf16_takes_any_nan = true;
+
 MK_DEVICE uint32_t pack_bf16(float low, float high) {
   const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
   return *reinterpret_cast<const uint32_t*>(&pair);
@@ -62,6 +69,17 @@ MK_DEVICE void store_whole(Pack* address, const Pack& pack) {
   *address = pack;
 #endif
 }
+
+// Short of registers, nvcc moves each load down to its use, and the row then waits for memory once
+// for each vector. It moves none past this. The whole warp must call it.
+MK_DEVICE void issue_loads() {
+#ifdef __CUDA_ARCH__
+  __syncwarp();
+#endif
+}
+
+constexpr bool loads_wait_for_stores = false;
+MK_DEVICE void await_loads() {}
 
 // The same value, but the compiler cannot tell.
 MK_DEVICE uint32_t opaque(uint32_t word) {

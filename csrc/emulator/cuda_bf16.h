@@ -8,5 +8,6 @@ struct __nv_bfloat162 {
 };
 
 inline __nv_bfloat162 __floats2bfloat162_rn(float low, float high) {
-  return {mk::round_to_bf16(low) | mk::round_to_bf16(high) << 16};
+  const auto plain = [](float value) { return value != value ? mk::not_a_number : value; };
+  return {mk::round_pair_to_bf16(plain(low), plain(high))};
 }

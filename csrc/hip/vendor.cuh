@@ -12,8 +12,22 @@ MK_DEVICE float shuffle_xor(float value, int distance) {
   return __shfl_xor(value, distance, lanes);
 }
 
-MK_DEVICE uint32_t pack_bf16(float low, float high) {
-  return round_to_bf16(low) | round_to_bf16(high) << 16;
+constexpr bool pack_bf16_takes_any_nan = false;
+MK_DEVICE uint32_t pack_bf16(float low, float high) { return round_pair_to_bf16(low, high); }
+
+// One instruction, where the two halves apart take two.
+MK_DEVICE WordPair multiply_wide(uint32_t a, uint32_t b) {
+  const uint64_t product = uint64_t(a) * b;
+  return {uint32_t(product), uint32_t(product >> 32)};
+}
+
+// For a value that is the same in every lane. What follows from it moves to the scalar unit.
+MK_DEVICE int warp_uniform(int value) {
+#ifdef __HIP_DEVICE_COMPILE__
+  return __builtin_amdgcn_readfirstlane(value);
+#else
+  return value;
+#endif
 }
 
 // One instruction each. The library's versions spend several more on denormal results.
@@ -48,6 +62,19 @@ MK_DEVICE T* in_global(T* address) {
 template <class Pack>
 MK_DEVICE void store_whole(Pack* address, const Pack& pack) {
   *in_global(address) = pack;
+}
+
+MK_DEVICE void issue_loads() {}
+
+// CDNA counts loads and stores together and in order, so a wait for a load is also one for every
+// store before it.
+constexpr bool loads_wait_for_stores = true;
+
+// Unless the compiler has seen a wait on every path, it waits again at each use of a loaded value.
+MK_DEVICE void await_loads() {
+#if defined(__HIP_DEVICE_COMPILE__) && defined(__GFX9__)
+  __builtin_amdgcn_s_waitcnt(0x0f70);  // vmcnt(0)
+#endif
 }
 
 // The same value, but the compiler cannot tell.

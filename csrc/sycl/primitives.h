@@ -23,6 +23,7 @@ MK_DEVICE float shuffle_xor(float value, int distance) {
 }
 
 MK_DEVICE uint32_t multiply_high(uint32_t a, uint32_t b) { return sycl::mul_hi(a, b); }
+MK_DEVICE WordPair multiply_wide(uint32_t a, uint32_t b) { return {a * b, sycl::mul_hi(a, b)}; }
 MK_DEVICE float multiply_add(float a, float b, float c) { return sycl::fma(a, b, c); }
 MK_DEVICE float max_number(float a, float b) { return sycl::fmax(a, b); }  // skips NaN
 MK_DEVICE float fast_rsqrt(float x) { return sycl::rsqrt(x); }
@@ -42,12 +43,16 @@ MK_DEVICE void store_whole(Pack* address, const Pack& pack) {
   *address = pack;
 }
 
+MK_DEVICE int warp_uniform(int value) { return value; }
+MK_DEVICE void issue_loads() {}
+MK_DEVICE void await_loads() {}
+constexpr bool loads_wait_for_stores = false;
+
 // SPIR-V has no portable way to hide a value from the compiler.
 MK_DEVICE uint32_t opaque(uint32_t word) { return word; }
 
-MK_DEVICE uint32_t pack_bf16(float low, float high) {
-  return round_to_bf16(low) | round_to_bf16(high) << 16;
-}
+constexpr bool pack_bf16_takes_any_nan = false;
+MK_DEVICE uint32_t pack_bf16(float low, float high) { return round_pair_to_bf16(low, high); }
 
 MK_DEVICE uint32_t pack_fp16(float low, float high) {
   return sycl::bit_cast<uint16_t>(sycl::half(low)) |
