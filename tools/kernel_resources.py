@@ -1,145 +1,77 @@
 #!/usr/bin/env python3
-"""Compiles kernels for a GPU, with no GPU, and reports their registers, spills and loads.
+"""Compiles kernels for a GPU, with no GPU, and checks their machine code.
 
-It fails if a kernel for aligned rows spills or, on NVIDIA and AMD, if the compiler has split its
-vector loads or stores into narrower ones.
+A kernel for aligned rows fails if it spills or, on NVIDIA and AMD, if the compiler has split its
+vector accesses. On sm_90 and gfx90a, one in bf16 also fails if it waits before its row's loads are
+all issued, or has fewer resident warps than resident_warps.json records.
 
     tools/kernel_resources.py --arch sm_90 gfx90a pvc --dtype bf16
 """
 
 import argparse
-import os
+import json
 import re
-import subprocess
 import sys
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+
+from machine_code import Usage, measure
 
 from megatron_kernels import settings
-from megatron_kernels.backends import Backend, KernelSpec, Target, get_backend
+from megatron_kernels.backends import get_backend
 from megatron_kernels.checks import cases
 from megatron_kernels.cli import options
 from megatron_kernels.cli.output import table
-from megatron_kernels.errors import BuildError, MegatronKernelsError
+from megatron_kernels.errors import MegatronKernelsError
+from megatron_kernels.runtime.prebuild import Request
 
 BATCH = 48  # kernels in one source file, which share the time spent on the vendor's headers
 STATISTICS = 6  # narrow accesses with a reason: a mean and rstd, in up to three copies of a loop
-TIMEOUT = 1800  # seconds for a batch
+RECORD = Path(__file__).with_name("resident_warps.json")  # by architecture and tuning problem
+TUNED_ARCHS = ("sm_90", "gfx90a")
+
+# The tables whose kernels read a row from two tensors or more.
+TWO_INPUTS = {
+    *("softmax_backward", "causal_softmax_backward", "softmax_dropout_backward"),
+    *("add_norm", "norm_backward", "norm_backward_from_output", "add_norm_backward"),
+    *("two_inputs", "inputs_with_sums", "rotary"),
+}
 
 
-class Usage(NamedTuple):
-    registers: int
-    spilled_bytes: int
-    wide_loads: bool = True
-    narrow_accesses: int = 0  # loads and stores of 4 bytes or fewer
+def is_tuned(request: Request) -> bool:
+    other_rows = re.search("-(fp16|fp32|ragged)", request.spec.label)
+    return request.target.arch in TUNED_ARCHS and not other_rows
 
 
-Compile = Callable[..., tuple[Path, str]]  # from flags to the output file and the messages
-Report = Iterator[tuple[int, Usage]]  # by a kernel's number in its batch
+def row_loads(request: Request) -> int:
+    """The 16-byte loads that a thread should have in flight together."""
+    schedule, table_name = request.schedules[0], request.problem.split("/")[1]
+    if schedule.tier == "streamed" and table_name != "rotary":
+        return schedule.vectors  # a pass may read only one of the tensors
+    return schedule.vectors * (2 if table_name in TWO_INPUTS else 1)
 
 
-def nvidia(compile_with: Compile) -> Report:
-    output, log = compile_with("-cubin", "-Xptxas=-v", "--keep")
-    code = dict(sections(next(output.parent.glob("*.ptx")).read_text(), r"\.entry "))
-    for number, text in sections(log, r"Compiling entry function"):
-        yield (
-            number,
-            Usage(
-                field(r"Used (\d+) reg", text),
-                field(
-                    r"(\d+) bytes stack frame", text
-                ),  # spills, and arrays that left the registers
-                bool(re.search(r"ld\.global(\.nc)?\.(v4\.\w32|v2\.\w64)", code[number])),
-                len(re.findall(r"(ld|st)\.global(\.nc)?\.\w(8|16|32)", code[number])),
-            ),
-        )
-
-
-def amd(compile_with: Compile) -> Report:
-    assembly, _ = compile_with("--cuda-device-only", "-S")
-    for number, text in sections(assembly.read_text(), r"; -- Begin function"):
-        yield (
-            number,
-            Usage(
-                field(r"NumVgprs: (\d+)", text),
-                field(r"ScratchSize: (\d+)", text),
-                bool(re.search(r"global_load_(dwordx4|b128)", text))
-                and "flat_load_dwordx4" not in text,
-                len(
-                    re.findall(
-                        r"(global|flat)_(load|store)_(dword|[us]?short|[bu]32|[bu]16)\b", text
-                    )
-                ),
-            ),
-        )
-
-
-def intel(compile_with: Compile) -> Report:
-    # The compiler does not warn of spills, but describes each kernel in text inside the binary.
-    library, _ = compile_with("-shared", "-fsycl-device-code-split=off")
-    for number, text in sections(library.read_text("latin-1"), r"- name: +(?=\S+\s+\w+:\s)"):
-        if "grf_count" in text:
-            spilled = re.findall(r"(?:spill|private)_size: +(\d+)", text)
-            yield number, Usage(field(r"grf_count: +(\d+)", text), sum(map(int, spilled)))
-
-
-def sections(text: str, start: str) -> Iterator[tuple[int, str]]:
-    for section in re.split(start, text)[1:]:
-        if name := re.search(r"Numbered(\d+)", section.partition("\n")[0]):
-            yield int(name[1]), section
-
-
-def field(pattern: str, text: str) -> int:
-    if match := re.search(pattern, text):
-        return int(match[1])
-    raise BuildError(f"the compiler's report has no {pattern!r}; has its format changed?")
-
-
-def measure(backend: Backend, target: Target, specs: Sequence[KernelSpec]) -> list[Usage]:
-    headers = dict.fromkeys([backend.launch_header, *(spec.header for spec in specs)])
-    lines = [*(f'#include "{header}"' for header in headers), "namespace mk {"]
-    for number, spec in enumerate(specs):
-        lines.append(f"struct Numbered{number} : {spec.instance} {{}};")
-        lines.append(f"static_assert(sizeof(Numbered{number}::Shared) <= {target.shared_bytes});")
-        lines.append(f"template int launch_packed<Numbered{number}>(const void*);")
-    with tempfile.TemporaryDirectory() as folder:
-        source, output = Path(folder, f"kernels{backend.source_suffix}"), Path(folder, "output")
-        source.write_text("\n".join([*lines, "}\n"]))
-
-        def compile_with(*flags: str) -> tuple[Path, str]:
-            done = subprocess.run(
-                [*backend.compile_command(target), *flags, source, "-o", output],
-                env={**os.environ, **backend.find_compiler(target).environment},
-                cwd=folder,
-                capture_output=True,
-                text=True,
-                timeout=TIMEOUT,
-            )
-            if done.returncode:
-                raise BuildError(f"compiling for {target.arch} failed:\n{done.stderr[-4000:]}")
-            return output, done.stdout + done.stderr
-
-        found = dict({"nvidia": nvidia, "amd": amd, "intel": intel}[target.vendor](compile_with))
-    if len(found) != len(specs):
-        hint = "; is ocloc installed?" if target.vendor == "intel" else ""
-        raise BuildError(f"the compiler reported {len(found)} of {len(specs)} kernels{hint}")
-    return [found[number] for number in range(len(specs))]
-
-
-def fault(spec: KernelSpec, usage: Usage) -> str:
-    if "-ragged-" in spec.label:
+def fault(request: Request, usage: Usage, recorded_warps: dict[str, int]) -> str:
+    label = request.spec.label
+    if "-ragged-" in label:
         return ""
     if usage.spilled_bytes:
         return "spills"
-    small_mask = "-fp32-masked" in spec.label  # four keys to a vector, so four bytes of mask
-    whole = usage.wide_loads and (small_mask or usage.narrow_accesses <= STATISTICS)
-    return "" if whole else "narrow accesses"
+    small_mask = "-fp32-masked" in label  # four keys to a vector, so four bytes of mask
+    if not usage.wide_loads or (usage.narrow_accesses > STATISTICS and not small_mask):
+        return "narrow accesses"
+    if not is_tuned(request):
+        return ""
+    if usage.loads_in_flight < row_loads(request):
+        return f"waits after {usage.loads_in_flight} of its row's {row_loads(request)} loads"
+    if request.problem not in recorded_warps:
+        return "is new: run with --record"
+    if usage.warps < recorded_warps[request.problem]:
+        return f"had {recorded_warps[request.problem]} warps: mend it, or run with --record"
+    return ""
 
 
-def report(arch: str, args: argparse.Namespace) -> bool:
+def chosen_kernels(arch: str, args: argparse.Namespace) -> list[Request]:
     backend = get_backend("cuda" if "sm" in arch else "hip" if "gfx" in arch else "sycl")
     (target,) = backend.build_targets([arch])
     dtypes = options.dtypes(args.dtype, list(cases.DTYPES))
@@ -147,23 +79,39 @@ def report(arch: str, args: argparse.Namespace) -> bool:
         options.workloads(args.ops), dtypes, target, options.widths(args.width)
     )
     chosen = [case for case in every if args.mixed or len(set(case.dtypes)) == 1]
-    specs = cases.record(chosen, backend, target).specs(backend, target)
-    specs = [spec for spec in specs if re.search(args.match, spec.label)]
+    requests = cases.record(chosen, backend, target).requests
+    return [request for request in requests if re.search(args.match, request.spec.label)]
+
+
+def report(arch: str, args: argparse.Namespace) -> bool:
+    requests = chosen_kernels(arch, args)
+    if not requests:
+        raise MegatronKernelsError(f"no kernel for {arch} matches {args.match!r}")
+    backend, target = requests[0].backend, requests[0].target
+    specs = list(dict.fromkeys(request.spec for request in requests))
     batches = [specs[start : start + BATCH] for start in range(0, len(specs), BATCH)]
     with ThreadPoolExecutor(settings.max_jobs()) as pool:
-        usages = [
-            u for batch in pool.map(lambda b: measure(backend, target, b), batches) for u in batch
-        ]
+        measured = pool.map(lambda batch: measure(backend, target, batch), batches)
+        usages = dict(zip(specs, (usage for batch in measured for usage in batch), strict=True))
 
-    rows = [
-        (s.label, *u[:2], u.narrow_accesses, fault(s, u))
-        for s, u in zip(specs, usages, strict=True)
-    ]
+    record = json.loads(RECORD.read_text())
+    if args.record and target.arch in TUNED_ARCHS:
+        record[target.arch] |= {r.problem: usages[r.spec].warps for r in requests if is_tuned(r)}
+        RECORD.write_text(json.dumps(record, indent=2, sort_keys=True) + "\n")
+
+    rows = []
+    for request in requests:
+        usage = usages[request.spec]
+        counts = (usage.registers, usage.spilled_bytes, usage.warps, usage.loads_in_flight)
+        found = fault(request, usage, record.get(target.arch, {}))
+        rows.append((request.spec.label, *counts, usage.narrow_accesses, found))
+    rows = list(dict.fromkeys(rows))
     faults = [row for row in rows if row[-1]]
     if shown := rows if args.all else faults:
-        print(table(["kernel", "registers", "spilled bytes", "narrow", "fault"], shown))
+        headings = ["kernel", "registers", "spilled bytes", "warps", "loads", "narrow", "fault"]
+        print(table(headings, shown))
     print(f"{target.arch}: {len(specs)} kernels compiled, {len(faults)} at fault", flush=True)
-    return bool(specs) and not faults
+    return not faults
 
 
 def main() -> int:
@@ -176,6 +124,7 @@ def main() -> int:
     parser.add_argument("--mixed", action="store_true", help="also the kernels that mix dtypes")
     parser.add_argument("--match", default="", help="only kernels whose label has this pattern")
     parser.add_argument("--all", action="store_true", help="list every kernel, not only faults")
+    parser.add_argument("--record", action="store_true", help=f"write the warps to {RECORD.name}")
     args = parser.parse_args()
     try:
         passed = [report(arch, args) for arch in args.arch]
