@@ -38,7 +38,7 @@ _PATCHES: tuple[Patch | StandIn, ...] = (
     *startup.PATCHES,
 )
 NAMES = tuple(dict.fromkeys(patch.name for patch in _PATCHES))
-OPT_IN = ("sdpa", "rope-angles")
+OPT_IN = ("sdpa", "rope-angles", "adamw-on-resume")
 _ALL_KERNELS = "kernels"
 
 _finder = importing.Finder()

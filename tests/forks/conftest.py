@@ -1,6 +1,7 @@
 import functools
 
 import pytest
+from forks.mocking import mock_fork
 from forks.training import Fork
 
 from megatron_kernels import settings
@@ -25,3 +26,9 @@ def fork(tmp_path_factory, pytestconfig):
         return Fork(folder / owner, copy, tmp_path_factory.mktemp(owner))
 
     return prepare
+
+
+@pytest.fixture
+def mock(tmp_path, monkeypatch):
+    with mock_fork(tmp_path, monkeypatch) as fork:
+        yield fork

@@ -15,7 +15,6 @@ from pathlib import Path
 import torch
 
 from megatron_kernels import ops
-from megatron_kernels.runtime import prebuild
 
 
 def name_tensor_types(device):
@@ -91,6 +90,7 @@ def pretend(kind):
 
 def record_logits(seen):
     import megatron_kernels as mk
+    from megatron_kernels.runtime import prebuild
 
     original = mk.vocab_parallel_cross_entropy
 
@@ -115,7 +115,8 @@ if __name__ == "__main__":
     if kind := os.environ["OBSERVED_PRETEND"]:
         pretend(kind)
     logits = set()
-    record_logits(logits)
+    if "OBSERVED_RELEASED" not in os.environ:
+        record_logits(logits)
     socket.gethostname = lambda: "localhost"  # ezpz has the ranks meet at this name
     try:
         runpy.run_path(os.environ["OBSERVED_SCRIPT"], run_name="__main__")

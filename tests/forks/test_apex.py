@@ -1,11 +1,13 @@
 """The stand-ins for apex's optimizers and multi-tensor ops."""
 
 import copy
+import importlib
 
 import pytest
 import torch
 
-from megatron_kernels.megatron.stand_ins import apex
+from megatron_kernels.megatron.patching import importing
+from megatron_kernels.megatron.stand_ins import apex, optimizers
 from megatron_kernels.megatron.stand_ins.optimizers import FusedAdam, FusedSGD
 
 OPTIONS = {"lr": 0.1, "betas": (0.8, 0.9), "eps": 1e-3, "weight_decay": 0.2}
@@ -67,6 +69,38 @@ def test_adam_keeps_fp32_moments_for_16_bit_parameters():
     assert torch.equal(take_steps(second, [2])[0], take_steps(first, [2])[0])
 
 
+def test_adam_counts_one_step_for_all_of_zero3s_slices():
+    def train(optimizer, slices, steps):
+        for _ in range(steps):
+            for each in slices:
+                each.grad = torch.ones(3)
+                optimizer.param_groups[0]["params"] = [each]
+                optimizer.step()
+        optimizer.param_groups[0]["params"] = slices
+        return torch.cat(slices).tolist()
+
+    slices = [torch.ones(3) for _ in range(4)]
+    first, resumed = FusedAdam(slices, lr=0.1), FusedAdam(slices)
+    assert train(first, slices, 1) == pytest.approx([0.9] * 12)
+    assert train(first, slices, 1) == pytest.approx([0.8] * 12)
+    resumed.load_state_dict(first.state_dict())
+    assert train(resumed, slices, 1) == pytest.approx([0.7] * 12)
+    assert resumed.state_dict()["param_groups"][0]["step"] == 3
+
+
+def test_adam_gives_torch_a_huge_tensor_in_pieces(monkeypatch):
+    whole, sizes, adamw = take_steps(FusedAdam(parameters()), range(2)), set(), optimizers.adamw
+
+    def recording(*lists, **options):
+        sizes.update(tensor.numel() for tensors in lists for tensor in tensors)
+        adamw(*lists, **options)
+
+    monkeypatch.setattr(optimizers, "_PIECE", 8)
+    monkeypatch.setattr(optimizers, "adamw", recording)
+    torch.testing.assert_close(take_steps(FusedAdam(parameters()), range(2)), whole)
+    assert max(sizes) == 8
+
+
 def test_options_that_would_be_ignored_are_refused():
     with pytest.raises(ValueError, match="amsgrad"):
         FusedAdam(parameters(), amsgrad=True)
@@ -98,3 +132,35 @@ def test_weight_gradient_accumulates():
     x, dy, main_grad = torch.randn(3, 2, 4).half(), torch.randn(3, 2, 5).half(), torch.ones(5, 4)
     apex.accumulate_weight_gradient(x, dy, main_grad)
     torch.testing.assert_close(main_grad, 1 + torch.einsum("sbo,sbi->oi", dy.float(), x.float()))
+
+
+UNBUILT_APEX = {
+    "apex/__init__.py": "from . import optimizers, multi_tensor_apply\nmark = 'real'",
+    "apex/optimizers.py": "FusedAdam = FusedLAMB = 'real'",
+    "apex/multi_tensor_apply.py": "multi_tensor_applier = 'real'",
+}
+USES_APEX = """
+    from apex.multi_tensor_apply import multi_tensor_applier
+    import amp_C, apex
+    try:
+        from apex.optimizers import FusedAdam as Adam
+    except ImportError:
+        from torch.optim import Adam
+"""
+
+
+@pytest.mark.parametrize("files", [{}, {"apex/__init__.py": ""}, UNBUILT_APEX])
+def test_what_apex_lacks_is_supplied(mock, files):
+    mock.write(files)
+    user = mock.load("apex", "megatron.optimizer.distrib_optimizer", USES_APEX)
+    lists, flag = [[torch.tensor([3.0, 4.0])]], torch.zeros(1, dtype=torch.int32)
+    assert user.multi_tensor_applier(user.amp_C.multi_tensor_l2norm, flag, lists, False)[0] == 5
+    assert user.Adam == (FusedAdam, torch.optim.Adam)
+    assert importing.is_supplied("apex") == (not files)
+    assert importlib.import_module("apex.normalization").MixedFusedRMSNorm
+
+
+def test_a_whole_apex_is_left_alone(mock):
+    mock.write({**UNBUILT_APEX, "amp_C.py": "mark = 'real'"})
+    user = mock.load("apex", "megatron.optimizer.distrib_optimizer", USES_APEX)
+    assert {user.Adam, user.multi_tensor_applier, user.amp_C.mark} == {"real"}

@@ -117,20 +117,6 @@ def test_a_fork_gets_stand_ins_in_workers_too_and_a_changed_one_a_warning(mock_f
     )
 
 
-def test_a_real_apex_is_never_shadowed(mock_fork):
-    script = """
-        import megatron_kernels as mk
-        mk.install()
-        import importlib.util, megatron, apex.optimizers
-        print(apex.optimizers.FusedAdam, importlib.util.find_spec("amp_C"))
-    """
-    apex = {"apex/__init__.py": "", "apex/optimizers.py": "FusedAdam = 'real'"}
-    write(mock_fork, {**apex, "script.py": script})
-    done = launching.run([sys.executable, mock_fork / "script.py"])
-    assert done.stdout == "real None\n"
-    assert "built without amp_C" in done.stderr
-
-
 def test_a_patch_that_fails_half_way_changes_nothing(monkeypatch):
     monkeypatch.setattr(patches, "record", patches.Record())
     module = types.SimpleNamespace(first=1)

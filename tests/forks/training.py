@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import struct
+import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,6 +61,10 @@ class Result:
     def gradient_norms(self):
         return self._logged("grad.norm")
 
+    @property
+    def validation_loss(self):
+        return float(re.findall(r"lm loss value[:=] ?([\d.E+-]+)", self.output)[-1])
+
     def _logged(self, name):
         pattern = rf"iteration[ =]+\d+/.*?\| {name}(?:: |=)(\S+)"
         return torch.tensor([float(x) for x in re.findall(pattern, self.output)]).double()
@@ -112,10 +117,13 @@ class Fork:
             Workspace.create(checkout, copy, self._environment())
             _write_other_formats(copy)
             origin.write_text(str(checkout))
-        shutil.copy(Path(__file__).with_name("observed.py"), copy)
+        for script in ("observed.py", "decoding.py"):
+            shutil.copy(Path(__file__).with_name(script), copy)
 
-    def _environment(self, **extra):
-        paths = [launching.ROOT, os.environ.get("PYTHONPATH")]
+    def _environment(self, released=None, **extra):
+        """`released` is a checkout of that version, to run in place of this one."""
+        extra.update({"OBSERVED_RELEASED": 1} if released else {})
+        paths = [released or launching.ROOT, os.environ.get("PYTHONPATH")]
         variables = {"PYTHONPATH": os.pathsep.join(map(str, filter(None, paths)))}
         variables.update(CUDA_DEVICE_MAX_CONNECTIONS=1, WANDB_MODE="disabled", NO_COLOR=1)
         if self.is_argonne:
@@ -186,6 +194,9 @@ class Fork:
         )
         records = [json.loads(path.read_text()) for path in sorted(folder.glob("rank*.json"))]
         return Result(done.stdout, done.stderr, records)
+
+    def tool(self, path, *arguments):
+        return self.start([sys.executable, "-m", "megatron_kernels", "run", path, *arguments])
 
     def start(self, words, status=0, **environment):
         """Runs a command in the fork's folder."""

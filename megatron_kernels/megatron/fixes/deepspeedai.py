@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -45,6 +46,36 @@ def _plan_scalar_copies(transformer: ModuleType) -> list[Edit]:
     if not patching.contains(transformer.ParallelTransformerLayer, "torch.tensor(0.0, device="):
         return []
     return [patching.replace(transformer, "torch", _TorchWithoutScalarCopies("torch"))]
+
+
+def _script_takes_t5s_output_for_a_tensor() -> bool:
+    """As the fork's own does, which crashes. A script that works may have trained checkpoints."""
+    script = Path(sys.argv[0])
+    return script.is_file() and b"lm_loss_ = output_tensor.float()" in script.read_bytes()
+
+
+def _name_cross_attention_mask(
+    _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """T5 passes it seventh, where the retriever's input has since been put."""
+    return args[:6], {**kwargs, "enc_dec_attn_mask": args[6]}
+
+
+def _plan_t5(t5_model: ModuleType) -> list[Edit]:
+    if not _script_takes_t5s_output_for_a_tensor():
+        return []
+    if not patching.contains(t5_model.T5Model, "enc_moe_losses if self.return_moe_loss else"):
+        return []
+    patching.expect_known(t5_model, "T5Model.forward")
+
+    def forward(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+        hook = self.language_model.register_forward_pre_hook
+        with hook(_name_cross_attention_mask, with_kwargs=True):
+            output = original(self, *args, **kwargs)
+        has_loss = self.post_process and self.add_decoder and isinstance(output, tuple)
+        return output[0] if has_loss and not self.return_moe_loss else output
+
+    return [patching.wrap(t5_model.T5Model, "forward", forward)]
 
 
 def _unavailable(why: str, *functions: str) -> Mapping[str, object]:
@@ -102,5 +133,6 @@ PATCHES = (
     StandIn("ipex", _IPEX, dict, _fork_is_importing_ipex),
     Patch("ipex", "megatron.model.rmsnorm", _withdraw_ipex),
     Patch("no-deepspeed", "megatron.training", _plan_no_deepspeed),
+    Patch("t5", "megatron.model.t5_model", _plan_t5),
     Patch("scalar-copies", "megatron.model.transformer", _plan_scalar_copies),
 )

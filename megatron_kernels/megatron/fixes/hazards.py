@@ -1,5 +1,6 @@
 """Faults of the forks that no patch mends. Each function returns its warning, where it applies."""
 
+import sys
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -53,4 +54,43 @@ def _checkpoint_of_the_other_kind(args: Namespace) -> str | None:
     )
 
 
-HAZARDS = (_wrong_recomputation, _checkpoint_of_the_other_kind)
+def _runs_gpt() -> bool:
+    return Path(sys.argv[0]).name.startswith("pretrain_gpt")
+
+
+def _ignored_document_masks(args: Namespace) -> str | None:
+    if not (_option(args, "reset_attention_mask") and _is_pipeline_model(args) and _runs_gpt()):
+        return None
+    remedy = "add --no-pipeline-parallel" if "no_pipeline_parallel" in args else "drop --deepspeed"
+    return (
+        "the pipeline model ignores --reset-attention-mask, so tokens will see earlier "
+        f"documents; {remedy}"
+    )
+
+
+def _sequence_split_twice(args: Namespace) -> str | None:
+    splits = _option(args, "sequence_parallel") and args.tensor_model_parallel_size > 1
+    if splits and _runs_gpt() and not _is_pipeline_model(args):
+        return (
+            "outside the pipeline model, --sequence-parallel splits the sequence twice; drop it, "
+            "or give --deepspeed without --no-pipeline-parallel"
+        )
+    return None
+
+
+def _unconvertible_checkpoint(args: Namespace) -> str | None:
+    if _option(args, "embed_layernorm") and _option(args, "deepspeed") and _option(args, "save"):
+        return (
+            "the fork's deepspeed_to_megatron.py will fail on these checkpoints, because of "
+            "--embed-layernorm. They do resume; docs/forks.md has the repair"
+        )
+    return None
+
+
+HAZARDS = (
+    _wrong_recomputation,
+    _checkpoint_of_the_other_kind,
+    _ignored_document_masks,
+    _sequence_split_twice,
+    _unconvertible_checkpoint,
+)

@@ -1,4 +1,4 @@
-"""The names that the forks import from apex, in plain torch, for a machine without apex.
+"""The names that the forks import from apex, in plain torch, where it is missing or not built.
 
 They are offered to a fork only. megatron-core would take any `apex` as a reason to drop its own
 torch paths for ones that support less.
@@ -7,13 +7,16 @@ torch paths for ones that support less.
 import importlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from importlib.machinery import PathFinder
+from types import ModuleType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
+from megatron_kernels import torch_private
 from megatron_kernels.megatron import patching
-from megatron_kernels.megatron.patching import StandIn, importing
+from megatron_kernels.megatron.patching import Edit, Patch, StandIn, importing
 from megatron_kernels.megatron.stand_ins.optimizers import FusedAdam, FusedSGD
 
 _CHUNK = 65536  # apex passes this to each op; ours have no use for it
@@ -44,18 +47,18 @@ def multi_tensor_scale(
     _raise_flag(flag, _norms(sources, float("inf"), flag))
     if scale != 1 and sources[0].dtype.itemsize > destinations[0].dtype.itemsize:
         # Narrowing first could overflow on a value that the scale brings into range.
-        sources, scale = list(torch._foreach_mul(sources, scale)), 1
+        sources, scale = list(torch_private.foreach_mul(sources, scale)), 1
     if any(a is not b for a, b in zip(sources, destinations, strict=True)):
-        torch._foreach_copy_(destinations, sources)
+        torch_private.foreach_copy_(destinations, sources)
     if scale != 1:
-        torch._foreach_mul_(destinations, scale)
+        torch_private.foreach_mul_(destinations, scale)
 
 
 def _norms(tensors: Tensors, order: float, flag: torch.Tensor) -> torch.Tensor:
     if not tensors:
         return torch.zeros(0, device=flag.device)
     filled = [t if t.numel() else t.new_zeros(1) for t in tensors]
-    return torch.stack(torch._foreach_norm(filled, order, dtype=torch.float32))
+    return torch.stack(torch_private.foreach_norm(filled, order, dtype=torch.float32))
 
 
 def _raise_flag(flag: torch.Tensor, values: torch.Tensor) -> None:
@@ -117,40 +120,53 @@ _WEIGHT_GRADIENT = dict.fromkeys(
 )
 
 
-def _package() -> Mapping[str, object]:
-    for name in _SUBMODULES:
-        importlib.import_module(name)
-    # DeepSpeed looks for apex once, on import. What it found decides whether ZeRO accepts the
-    # optimizer, and the layout of an fp16 checkpoint.
+def _tell_deepspeed() -> None:
+    """It looks for apex once, on import.
+
+    What it found decides whether ZeRO accepts the optimizer, and the layout of an fp16 checkpoint.
+    """
     zero = sys.modules.get("deepspeed.runtime.zero.utils")
     if getattr(zero, "is_zero_supported_optimizer", None):
         zero.ZERO_SUPPORTED_OPTIMIZERS.append(FusedAdam)  # type: ignore[union-attr]
     engine = sys.modules.get("deepspeed.runtime.engine")
     if getattr(engine, "APEX_INSTALLED", None) is False:
         vars(engine).update(apex=sys.modules["apex"], APEX_INSTALLED=True)
+
+
+def _package() -> Mapping[str, object]:
+    for name in _SUBMODULES:
+        importlib.import_module(name)
+    _tell_deepspeed()
     return {}
 
 
-def _apex_is_ours() -> bool:
-    return importing.is_supplied("apex")
+def _apex_needs_help() -> bool:
+    """It is ours, or was built without its extensions, as a plain `pip install` builds it."""
+    has_extensions = PathFinder.find_spec("amp_C") is not None
+    return importing.is_supplied("apex") or (patching.fork_on_path() and not has_extensions)
 
 
-def _amp_c_is_wanted() -> bool:
-    if not patching.fork_on_path():
-        return False
-    importlib.import_module("apex")
-    if not _apex_is_ours():
-        # Its optimizers would find our amp_C, and fail on the first name that it lacks.
-        patching.warn("the installed apex was built without amp_C; uninstall it, or rebuild it")
-    return _apex_is_ours()
+def _plan_unbuilt(module: ModuleType) -> list[Edit]:
+    """Such an apex has these names, and they raise when used."""
+    if importing.is_supplied(module.__name__) or not _apex_needs_help():
+        return []
+    return [Edit(module, name, value) for name, value in _SUBMODULES[module.__name__].items()]
+
+
+def _amp_c() -> Mapping[str, object]:
+    if not importing.is_supplied("apex") and "apex" in sys.modules:
+        _tell_deepspeed()
+    return _AMP_C
 
 
 PATCHES = (
     StandIn("apex", "apex", _package),
     *(
-        StandIn("apex", name, dict(names).copy, _apex_is_ours)
+        StandIn("apex", name, dict(names).copy, _apex_needs_help)
         for name, names in _SUBMODULES.items()
     ),
-    StandIn("apex", "amp_C", lambda: _AMP_C, _amp_c_is_wanted),
+    Patch("apex", "apex.optimizers", _plan_unbuilt),
+    Patch("apex", "apex.multi_tensor_apply", _plan_unbuilt),
+    StandIn("apex", "amp_C", _amp_c),
     StandIn("apex", "fused_weight_gradient_mlp_cuda", lambda: _WEIGHT_GRADIENT),
 )

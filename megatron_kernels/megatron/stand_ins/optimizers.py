@@ -8,6 +8,7 @@ from torch.optim.adam import adam
 from torch.optim.adamw import adamw
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
+_PIECE = 2**30  # elements. Up to torch 2.8, the fused kernel overruns a tensor of 2**31 or more
 
 
 class FusedAdam(torch.optim.Optimizer):
@@ -38,10 +39,15 @@ class FusedAdam(torch.optim.Optimizer):
         super().__init__(params, {**defaults, "bias_correction": True})
         self.adam_w_mode = adam_w_mode
         self.set_grad_none = set_grad_none
+        self._updated: dict[int, set[int]] = {}  # for each group, in its current step; by id
 
     def __getstate__(self) -> dict[str, Any]:
         options = {"adam_w_mode": self.adam_w_mode, "set_grad_none": self.set_grad_none}
         return {**super().__getstate__(), **options}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # load_state_dict ends here too
+        self._updated = {}
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
@@ -68,18 +74,27 @@ class FusedAdam(torch.optim.Optimizer):
                 self._update(group, parameters)
         return loss
 
+    def _count_step(self, group: dict[str, Any], parameters: list[Any]) -> None:
+        """ZeRO-3 calls `step` for each slice of a group: a step ends when one comes back."""
+        updated = self._updated.setdefault(id(group), set())
+        if not updated or not updated.isdisjoint(map(id, parameters)):
+            group["step"] = int(group.get("step", 0)) + 1
+            updated.clear()
+        updated.update(map(id, parameters))
+
     def _update(self, group: dict[str, Any], parameters: list[Any]) -> None:
-        done = int(group.get("step", 0))
-        group["step"] = done + 1
+        self._count_step(group, parameters)
         masters = [p.detach().float().contiguous() for p in parameters]
         for parameter, master in zip(parameters, masters, strict=True):
             if not self.state[parameter]:
                 self.state[parameter].update({name: torch.zeros_like(master) for name in _MOMENTS})
-        steps = torch.full((len(masters),), done, dtype=torch.float32, device=masters[0].device)
-        first, second = ([self.state[p][name] for p in parameters] for name in _MOMENTS)
+        weights = _in_pieces(masters)
+        first, second = (_in_pieces(self.state[p][name] for p in parameters) for name in _MOMENTS)
+        done = group["step"] - 1
+        steps = torch.full((len(weights),), done, dtype=torch.float32, device=weights[0].device)
         (adamw if self.adam_w_mode else adam)(
-            masters,
-            [p.grad.float().contiguous() for p in parameters],
+            weights,
+            _in_pieces(p.grad.float().contiguous() for p in parameters),
             first,
             second,
             [],
@@ -96,6 +111,11 @@ class FusedAdam(torch.optim.Optimizer):
         for parameter, master in zip(parameters, masters, strict=True):
             if parameter.data_ptr() != master.data_ptr():
                 parameter.copy_(master)
+
+
+def _in_pieces(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    split = (t.view(-1).split(_PIECE) if t.numel() > _PIECE else (t,) for t in tensors)
+    return [piece for pieces in split for piece in pieces]
 
 
 class FusedSGD(torch.optim.SGD):

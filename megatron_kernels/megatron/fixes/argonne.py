@@ -1,0 +1,54 @@
+"""Repairs of argonne-lcf's fork alone."""
+
+import functools
+import sys
+import traceback
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from megatron_kernels.megatron import patching
+from megatron_kernels.megatron.patching import Edit, Patch
+from megatron_kernels.megatron.stand_ins.optimizers import FusedAdam
+
+
+def _reporting(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    try:
+        return step(*args, **kwargs)
+    except Exception:
+        sys.stderr.write(
+            "megatron-kernels: the optimizer's step failed, and the fork will train on without "
+            f"it:\n{traceback.format_exc()}"
+        )
+        raise
+
+
+def _plan_step_errors(training: ModuleType) -> list[Edit]:
+    """The fork counts a step that raised as skipped, and drops the error."""
+    if not patching.contains(training, "except Exception: update_successful = False"):
+        return []
+
+    def setup(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        model, *others = original(*args, **kwargs)
+        if training.get_args().deepspeed:
+            model[0].step = functools.partial(_reporting, model[0].step)
+        return model, *others
+
+    return [patching.wrap(training, "setup_model_and_optimizer", setup)]
+
+
+def _plan_distributed_optimizer(module: ModuleType) -> list[Edit]:
+    """It accepts apex's Adam if that imports, and else torch's. Ours must not shut torch's out."""
+    if vars(module).get("Adam") is not FusedAdam:
+        return []
+    if not patching.contains(module, "except", "from torch.optim import Adam"):
+        return []
+    return [Edit(module, "Adam", (FusedAdam, torch.optim.Adam))]
+
+
+PATCHES = (
+    Patch("step-errors", "megatron.training", _plan_step_errors),
+    Patch("apex", "megatron.optimizer.distrib_optimizer", _plan_distributed_optimizer),
+)

@@ -1,0 +1,231 @@
+"""Each of the fixes, on a mock of the few lines that it is about. None needs a real fork."""
+
+import argparse
+import importlib
+import math
+import sys
+import sysconfig
+import types
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from megatron_kernels import megatron
+from megatron_kernels.distributed import devices
+from megatron_kernels.errors import BuildError, MegatronKernelsError
+from megatron_kernels.megatron import fixes, patching
+from megatron_kernels.megatron.fixes import workers
+from megatron_kernels.megatron.patching import guards, importing
+from megatron_kernels.megatron.patching.fingerprints import fingerprint
+
+
+def test_launcher(mock, monkeypatch):
+    calls = []
+    monkeypatch.setattr(devices, "export_job", lambda: calls.append("export"))
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: False)
+    arguments = mock.load("launcher", "megatron.arguments", "def parse_args(f): f('parse')")
+    arguments.parse_args(calls.append)
+    assert calls == ["export", "parse"]
+
+
+def test_dataset_helper_is_imported_before_it_is_built(mock):
+    makefile = "# pybind11 LIBEXT\nall:\n\techo 'def build_it(): return \"$(LIBEXT)\"' > helpers.py"
+    mock.write(
+        {"megatron/data/Makefile": makefile, "megatron/data/dataset_utils.py": "compile_helper = 0"}
+    )
+    source = "from megatron.data import helpers\nclass GPTDataset: pass"
+    dataset = mock.load("dataset-helper", "megatron.data.gpt_dataset", source)
+    build = importlib.import_module("megatron.data.dataset_utils").compile_helper
+    build()
+    suffix = sysconfig.get_config_var("EXT_SUFFIX")
+    assert [dataset.helpers.build_it() for _ in range(2)] == [suffix] * 2
+    mock.write({"megatron/data/Makefile": "all:\n\tfalse"})
+    with pytest.raises(BuildError, match="needs make"):
+        build()
+
+
+def test_extension_lock(mock):
+    from torch.utils import cpp_extension, file_baton
+
+    mock.load("extension-lock", cpp_extension.__name__)
+    assert cpp_extension.FileBaton is not file_baton.FileBaton
+
+
+def test_torch_six_and_numpy_float(mock):
+    mock.write({"megatron/data/indexed_dataset.py": "types = {6: np.float, }"})
+    mock.write({"megatron/global_vars.py": ""})
+    source = "from megatron import global_vars\nfrom torch._six import inf"
+    try:
+        assert mock.load("torch-six numpy-float", "megatron.mpu", source).inf == math.inf
+    finally:
+        sys.modules.pop("torch._six", None)
+        vars(torch).pop("_six", None)
+    assert np.float is float
+
+
+def test_single_config(mock):
+    mock.write({"deepspeed/__init__.py": "def initialize(config, args): return vars(args).copy()"})
+    source = "import deepspeed\ndef setup(config, args):\n"
+    source += "    return deepspeed.initialize(config=config, args=args)"
+    args = argparse.Namespace(deepspeed_config="path")
+    seen = mock.load("single-config", "megatron.training", source).setup({}, args)
+    assert (seen, args.deepspeed_config) == ({"deepspeed_config": None}, "path")
+
+
+@pytest.mark.parametrize(
+    ("name", "module", "function"),
+    [
+        ("compression", "deepspeed.compression.compress", "init_compression"),
+        ("torchvision", "megatron.model.vision.knn_monitor", "compute_feature_bank"),
+    ],
+)
+def test_what_is_missing_imports_and_refuses_to_run(mock, monkeypatch, name, module, function):
+    monkeypatch.setitem(sys.modules, "torchvision", None)
+    mock.write({"deepspeed/__init__.py": "", "deepspeed/compression/__init__.py": ""})
+    mock.write({"megatron/model/vision/knn_monitor.py": "import torchvision"})
+    with pytest.raises(MegatronKernelsError, match=function):
+        getattr(mock.load(name, module), function)()
+
+
+def test_ipex_is_there_for_the_forks_import_only(mock):
+    accelerator = types.SimpleNamespace(device_name=lambda: "xpu")
+    sys.modules["deepspeed.accelerator.real_accelerator"] = types.SimpleNamespace(
+        ds_accelerator=accelerator
+    )
+    source = "import intel_extension_for_pytorch\nfrom . import rmsnorm"
+    mock.write({"megatron/model/__init__.py": source, "megatron/model/rmsnorm.py": ""})
+    mock.load("ipex", "megatron.model")
+    assert not importing.is_supplied("intel_extension_for_pytorch")
+
+
+def test_no_deepspeed(mock):
+    source = """
+        import argparse
+        args = argparse.Namespace(deepspeed=False)
+        def get_args(): return args
+        def get_model(): return args.deepspeed_config_dict
+        if args.deepspeed:
+            args.deepspeed_config_dict = {}
+    """
+    assert mock.load("no-deepspeed", "megatron.training", source).get_model() is None
+
+
+def test_scalar_copies(mock):
+    source = """
+        import torch
+        class ParallelTransformerLayer:
+            def forward(): return torch.tensor(0.0, device="cpu"), torch.tensor([1])
+    """
+    layer = mock.load("scalar-copies", "megatron.model.transformer", source)
+    with torch.profiler.profile() as profile:
+        assert [x.tolist() for x in layer.ParallelTransformerLayer.forward()] == [0.0, [1]]
+    assert "aten::full" in {event.name for event in profile.events()}
+
+
+def test_t5_gets_its_cross_attention_mask_and_returns_a_loss(mock, monkeypatch):
+    source = """
+        import torch
+        class Language(torch.nn.Module):
+            def forward(self, a, b, c, d, e, f, retriever=None, enc_dec_attn_mask=None):
+                return enc_dec_attn_mask
+        class T5Model:
+            language_model, return_moe_loss = Language(), False
+            post_process = add_decoder = True
+            def forward(self, mask):
+                loss, enc_moe_losses = self.language_model(*range(6), mask), []
+                return loss, [], enc_moe_losses if self.return_moe_loss else loss
+    """
+    name, script = "megatron.model.t5_model", mock.folder / "pretrain_t5.py"
+    mock.write({"megatron/model/t5_model.py": source, script: "lm_loss_ = output_tensor.float()"})
+    known = fingerprint([mock.folder / "megatron"], name, "T5Model.forward")
+    monkeypatch.setitem(guards.known, f"{name}:T5Model.forward", {known: "mock"})
+    monkeypatch.setattr(sys, "argv", [str(script)])
+    assert mock.load("t5", name).T5Model().forward("mask") == "mask"
+
+
+def test_spawn_workers(mock, monkeypatch):
+    monkeypatch.setattr(workers, "_inherited_args", {"seed": 3})
+    source = """
+        class MMapIndexedDataset:
+            def __setstate__(self, state): self._do_init(state)
+            def _do_init(self, path, skip_warmup): self.path = path
+    """
+    mock.write({"megatron/global_vars.py": "_GLOBAL_ARGS = None"})
+    dataset = mock.load(
+        "spawn-workers", "megatron.data.indexed_dataset", source
+    ).MMapIndexedDataset()
+    dataset.__setstate__("text")
+    assert dataset.path == "text"
+    assert importlib.import_module("megatron.global_vars")._GLOBAL_ARGS.seed == 3
+
+
+def decayed(optimizer_class, saved=None):
+    weight = torch.tensor([0.02], requires_grad=True)
+    optimizer = optimizer_class([weight], lr=0.01, weight_decay=0.1)
+    if saved:
+        optimizer.load_state_dict(saved)
+    weight.grad = torch.zeros(1)
+    optimizer.step()
+    return weight.item()
+
+
+@pytest.mark.parametrize("on_resume", [False, True])
+def test_adamw(mock, monkeypatch, on_resume):
+    monkeypatch.setattr(patching, "warn", (warnings := []).append)
+    source = "from torch.optim import Adam\nfrom . import distrib_optimizer"
+    mock.write({"megatron/optimizer/__init__.py": source})
+    mock.write({"megatron/optimizer/distrib_optimizer.py": "from torch.optim import Adam"})
+    adam = mock.load("adamw" + " adamw-on-resume" * on_resume, "megatron.optimizer").Adam
+    assert decayed(adam) == pytest.approx(0.01998)
+    if "decoupled_weight_decay" in (old := torch.optim.Adam([torch.ones(1)], 0.01)).defaults:
+        old.param_groups[0]["weight_decay"] = 0.1
+        expected = pytest.approx(0.01998 if on_resume else 0.01, rel=1e-4)
+        assert decayed(adam, old.state_dict()) == expected
+        assert ["adamw-on-resume" in each for each in warnings] == [True] * (not on_resume)
+    assert "adamw-on-resume" in megatron.OPT_IN
+
+
+def test_step_errors(mock, capsys):
+    source = """
+        from types import SimpleNamespace as Bag
+        def get_args(): return Bag(deepspeed=True)
+        def setup_model_and_optimizer(): return [Bag(step=lambda: 1 / 0)], None, None
+        def train_step(model):
+            try: model[0].step()
+            except Exception: update_successful = False
+    """
+    training = mock.load("step-errors", "megatron.training", source)
+    training.train_step(training.setup_model_and_optimizer()[0])
+    assert "ZeroDivisionError" in capsys.readouterr().err
+
+
+PIPELINE = {"deepspeed": True, "no_pipeline_parallel": False, "tensor_model_parallel_size": 2}
+RECOMPUTES = {"checkpoint_activations": True, "attention_dropout": 0.1}
+
+
+@pytest.mark.parametrize(
+    ("given", "remedy", "words"),
+    [
+        (RECOMPUTES, {"deepspeed_activation_checkpointing": True}, "other dropout masks"),
+        ({"reset_attention_mask": True}, {"no_pipeline_parallel": True}, "ignores --reset"),
+        ({"sequence_parallel": True, "deepspeed": False}, {"deepspeed": True}, "twice"),
+        ({"embed_layernorm": True, "save": "."}, {"deepspeed": False}, "deepspeed_to_megatron"),
+        ({"load": "plain"}, {"deepspeed": False}, "drop --deepspeed"),
+        ({"load": "sharded", "deepspeed": False}, {"deepspeed": True}, "add --deepspeed"),
+    ],
+)
+def test_a_hazard_is_named_until_it_is_remedied(given, remedy, words, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["pretrain_gpt.py"])
+    for file in map(Path, ("plain/latest_checkpointed_iteration.txt", "sharded/latest")):
+        file.parent.mkdir()
+        file.touch()
+
+    def warnings(**more):
+        args = argparse.Namespace(**{**PIPELINE, **given, **more})
+        return [text for hazard in fixes.HAZARDS if (text := hazard(args))]
+
+    assert [words in text for text in warnings()] == [True]
+    assert warnings(**remedy) == []

@@ -1,0 +1,156 @@
+"""A model's life in the real forks: it is saved, resumed, evaluated, converted and sampled from."""
+
+import re
+import shutil
+import subprocess
+
+import pytest
+import torch
+from distributed import launching
+from forks.test_argonne import AURORA
+from forks.training import GPT_KERNELS, SENTENCES, assert_follows
+
+pytestmark = pytest.mark.fork
+
+DEEPSPEEDAI, ARGONNE = "deepspeedai", "argonne-lcf"
+BIGSCIENCE, TURKU = "bigscience-workshop", "TurkuNLP"
+RELEASED = "d488d80"
+# What sets BLOOM's and LUMI's scripts apart. They train in bf16, as a pipeline, without ZeRO.
+BLOOM = (
+    "--position-embedding-type=alibi --embed-layernorm --sync-tp-duplicated-parameters "
+    "--checkpoint-activations --deepspeed-activation-checkpointing --weight-decay=0.1"
+)
+FLAT = "--no-pipeline-parallel"
+SLICED = {"zero_optimization": {"stage": 3, "sub_group_size": 20000}}
+RECIPES = {
+    "bloom-dp2": (TURKU, BLOOM, {"ranks": 2}),
+    "prefix-zero1": (
+        BIGSCIENCE,
+        "--reset-attention-mask",
+        {"zero": 1, "script": "pretrain_prefix_lm.py"},
+    ),
+    "bigscience-alone": (BIGSCIENCE, "", {"deepspeed": False}),
+    "alone": (DEEPSPEEDAI, "", {"deepspeed": False, "pretend": "cuda"}),
+    "zero0": (DEEPSPEEDAI, FLAT, {"pretend": "xpu"}),
+    "zero2": (DEEPSPEEDAI, FLAT, {"zero": 2, "pretend": "cuda"}),
+    "zero3": (DEEPSPEEDAI, FLAT, {"zero": 3, "pretend": "cuda", "config": SLICED}),
+    "aurora": (ARGONNE, AURORA, {"zero": 1, "pretend": "xpu"}),
+}
+
+
+def rewind(folder):
+    """Leaves what a run would have, had it been stopped after step 4."""
+    for name, text in (("latest", "global_step4"), ("latest_checkpointed_iteration.txt", "4")):
+        if (folder / name).is_file():
+            (folder / name).write_text(text)
+    for later in ("global_step8", "iter_0000008"):
+        shutil.rmtree(folder / later, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("released")
+    archive = subprocess.run(["git", "archive", RELEASED], cwd=launching.ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"needs commit {RELEASED} in this clone")
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
+    return folder
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_resumed_run_has_the_losses_of_the_whole_one(fork, recipe, tmp_path):
+    owner, arguments, job = RECIPES[recipe]
+    whole = fork(owner).train(f"{arguments} --save={tmp_path} --save-interval=4", **job)
+    rewind(tmp_path)
+    resumed = fork(owner).train(f"{arguments} --load={tmp_path}", **job)
+    assert len(whole.losses) == 8
+    assert torch.equal(resumed.losses, whole.losses[4:])
+    assert resumed.validation_loss == whole.validation_loss
+    assert "softmax_backward" in resumed.kernels
+
+
+@pytest.mark.parametrize("recipe", ["bloom-dp2", "alone", "zero0", "zero2", "zero3"])
+def test_it_resumes_from_the_released_version(fork, recipe, released, tmp_path):
+    owner, arguments, job = RECIPES[recipe]
+    # That version counted a step for each of ZeRO-3's slices, so here there is one.
+    job = {**job, "config": None, "backend": "torch"}
+    saving = f"{arguments} --save={tmp_path} --save-interval=4"
+    whole = fork(owner).train(saving, released=released, **job)
+    rewind(tmp_path)
+    resumed = fork(owner).train(f"{arguments} --load={tmp_path}", **job)
+    torch.testing.assert_close(resumed.losses, whole.losses[4:], rtol=1e-3, atol=0)
+    assert ("trained with Adam and L2 decay" in resumed.errors) == (recipe == "zero0")
+
+
+def test_off_cuda_the_optimizer_is_the_one_that_cuda_has(fork):
+    def train(pretend):
+        return fork(DEEPSPEEDAI).train("--weight-decay=0.1", dtype="fp32", pretend=pretend)
+
+    assert_follows(train("xpu"), train("cuda"), "fp32")
+
+
+def test_deepspeedais_checkpoint_is_evaluated_split_and_decoded_from(fork, tmp_path):
+    deepspeedai, job = fork(DEEPSPEEDAI), {"deepspeed": False, "dtype": "fp32"}
+    model = "--use-rotary-position-embeddings"
+    job["options"] = "--enable rope-angles"
+    trained = deepspeedai.train(f"{model} --save={tmp_path}/one --save-interval=8", **job)
+    folders = f"--load-dir={tmp_path}/one", f"--save-dir={tmp_path}/two"
+    split = "--target-tensor-parallel-size=2"
+    deepspeedai.tool("tools/checkpoint_util.py", "--model-type=GPT", *folders, split)
+    loading = f"{model} --load={tmp_path}/two --no-load-optim --no-load-rng --skip-train"
+    evaluated = deepspeedai.train(f"{loading} --tensor-model-parallel-size=2", ranks=2, **job)
+    assert evaluated.validation_loss == pytest.approx(trained.validation_loss, rel=1e-4)
+
+    decoded = deepspeedai.train(f"{model} --load={tmp_path}/one", script="decoding.py", **job)
+    assert float(re.findall(r"largest difference: (\S+)", decoded.output)[0]) < 1e-4
+    assert decoded.kernels >= {"softmax_forward", "rotary"}
+
+    (tmp_path / "one/iter_0000008/mp_rank_00/model_optim_rng.pt").write_bytes(b"cut short")
+    failed = deepspeedai.train(f"{model} --load={tmp_path}/one", status=1, **job)
+    assert "no checkpoint was loaded" in failed.errors
+
+
+def test_turkus_checkpoint_is_converted_and_sampled_from(fork, tmp_path):
+    turku, converters = fork(TURKU), "tools/convert_checkpoint"
+    whole = turku.train(f"--save={tmp_path} --save-interval=4")
+    saved = f"--input_folder={tmp_path}/global_step4"
+
+    turku.tool(f"{converters}/ds_to_universal.py", saved, f"--output_folder={tmp_path}/universal")
+    resumed = turku.train(f"--load={tmp_path} --universal-checkpoint")
+    torch.testing.assert_close(resumed.losses, whole.losses[4:], rtol=1e-3, atol=0)
+
+    turku.tool(f"{converters}/deepspeed_to_megatron.py", saved, f"--output_folder={tmp_path}/plain")
+    (tmp_path / "prompt").write_text("The statement")
+
+    def sample(name, arguments):
+        arguments += f" --load={tmp_path}/plain --no-load-optim --no-load-rng --greedy"
+        arguments += f" --sample-input-file={tmp_path}/prompt --out-seq-length=8"
+        arguments += f" --sample-output-file={tmp_path}/{name}"
+        script = "tools/generate_samples_gpt.py"
+        result = turku.train(arguments, script=script, deepspeed=False, dtype="fp32")
+        assert "softmax_forward" in result.kernels
+        return (tmp_path / name).read_text()
+
+    assert sample("cached", "") == sample("recomputed", "--recompute") != ""
+
+
+@pytest.mark.parametrize(
+    ("owner", "arguments", "job"),
+    [
+        pytest.param(DEEPSPEEDAI, FLAT, {"script": "pretrain_bert.py", "zero": 1}, id="bert"),
+        pytest.param(
+            TURKU, "", {"script": "pretrain_bert.py", "deepspeed": False}, id="turku-bert"
+        ),
+        pytest.param(
+            DEEPSPEEDAI,
+            "--decoder-seq-length=48 --vocab-extra-ids=100",
+            {"script": "pretrain_t5.py", "deepspeed": False},
+            id="t5",
+        ),
+    ],
+)
+def test_encoders_follow_the_unfused_run(fork, owner, arguments, job):
+    arguments, job = f"{SENTENCES} {arguments}", {**job, "dtype": "fp32"}
+    ours = fork(owner).train(arguments, **job)
+    assert_follows(ours, fork(owner).train(arguments, fused=False, **job), "fp32")
+    assert ours.kernels >= GPT_KERNELS
