@@ -6,16 +6,14 @@ The unfused run needs about 60 GiB. Arguments after `--` go to pretrain_gpt.py.
 
 import argparse
 import collections
+import functools
 import json
 import os
 import re
-import resource
 import runpy
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -25,6 +23,7 @@ from torch.autograd import DeviceType
 
 from megatron_kernels import backends, ops
 from megatron_kernels.cli import output
+from megatron_kernels.megatron.verify.measure import Meter, loss_of
 
 _RESULT = "TIME_STEP_RESULT"  # set in the training process: where it writes what it measured
 _WARM_UP = 4
@@ -161,51 +160,32 @@ def measure(result: Path) -> None:
     from megatron import get_args, training
 
     train_step = training.train_step
-    times: list[float] = []
+    new_meter = functools.cache(lambda: Meter(_WARM_UP))  # once the fork has chosen its device
 
     def timed(*args: Any, **kwargs: Any) -> Any:
-        device = backends.default_device()
-        gpu = None if device.type == "cpu" else getattr(torch, device.type)
-
-        def step() -> tuple[Any, float]:
-            synchronize = gpu.synchronize if gpu else lambda: None
-            synchronize()
-            start = time.perf_counter()
-            outcome = train_step(*args, **kwargs)
-            synchronize()
-            return outcome, 1e3 * (time.perf_counter() - start)
-
-        if len(times) + 1 < get_args().train_iters:
-            outcome, elapsed = step()
-            times.append(elapsed)
-            if gpu and len(times) == _WARM_UP:
-                gpu.reset_peak_memory_stats()
-            return outcome
-        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        peak = gpu.max_memory_allocated() if gpu else resident
-        outcome, figures = _profile(step, device)
-        figures.update(
-            device=gpu.get_device_name(device) if gpu else "CPU",
-            backend=backends.backend_for(device).name,
-            step_ms=statistics.median(times[_WARM_UP:]),
-            peak_gib=peak / 2**30,
-            loss=float(next(iter(outcome[0].values()))),
-        )
-        result.write_text(json.dumps(figures))
+        meter, step = new_meter(), functools.partial(train_step, *args, **kwargs)
+        if len(meter.times_ms) + 1 < get_args().train_iters:
+            return meter.time(step)
+        figures = {
+            "device": meter.device_name,
+            "backend": backends.backend_for(meter.device).name,
+            "step_ms": meter.step_ms,
+            "peak_gib": meter.peak_gib,
+        }
+        outcome, profiled = _profile(step, meter)
+        result.write_text(json.dumps({**figures, **profiled, "loss": loss_of(outcome)}))
         return outcome
 
     training.train_step = timed
     runpy.run_path("pretrain_gpt.py", run_name="__main__")
 
 
-def _profile(
-    step: Callable[[], tuple[Any, float]], device: torch.device
-) -> tuple[Any, dict[str, Any]]:
+def _profile(step: Callable[[], Any], meter: Meter) -> tuple[Any, dict[str, Any]]:
     before = ops.launch_counts.total()
     with torch.profiler.profile() as profile:
-        outcome, elapsed = step()
+        outcome = meter.time(step)
     events = profile.events()
-    if device.type == "cpu":
+    if meter.device.type == "cpu":
         # torch's ops, and our autograd functions, which launch without going through an op.
         computes = re.compile(r"(aten|c10d|megatron_kernels)::|\w+_?forward|rotary", re.I)
         work = [(e.name, e.self_cpu_time_total) for e in events if computes.match(e.name)]
@@ -222,7 +202,7 @@ def _profile(
     return outcome, {
         "kernel_ms": sum(kinds.values()),
         "kinds": kinds,
-        "host_ms": elapsed - waited / 1e3,
+        "host_ms": meter.times_ms[-1] - waited / 1e3,
         "launches": len(work),
         "our_launches": ops.launch_counts.total() - before,
     }

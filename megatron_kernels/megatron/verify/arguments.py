@@ -1,0 +1,82 @@
+"""The user's arguments, changed so that a run is repeatable and leaves no trace."""
+
+import json
+import shutil
+import tempfile
+from argparse import Namespace
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch.distributed as dist
+
+from megatron_kernels.errors import SettingError
+
+# Each is set only in a fork that has it.
+_QUIET = {
+    **dict.fromkeys(("attention_dropout", "hidden_dropout"), 0.0),
+    **dict.fromkeys(("save", "log_path", "tensorboard_dir", "codecarbon_dir", "profile")),
+    **dict.fromkeys(("wandb_project", "wandb_exp_name"), ""),
+    # These would end the run early, save, or ask the scheduler for another job.
+    **dict.fromkeys(("exit_interval", "exit_duration_in_mins")),
+    **dict.fromkeys(("kill_switch_file", "kill_switch_path")),
+    **dict.fromkeys(("adlr_autoresume", "exit_signal_handler", "lr_finder"), False),
+}
+# --no-bias-gelu-fusion is not among them: it also chooses another GELU.
+_UNFUSED = dict.fromkeys(("masked_softmax_fusion", "bias_dropout_fusion"), False)
+_DEEPSPEED_REPORTS = ("tensorboard", "wandb", "csv_monitor", "comet", "flops_profiler")
+# fp16 starts at up to 2**32 and skips steps while it comes down, so their gradients are infinite.
+_LOSS_SCALE_POWER = 12
+
+
+class Sandbox:
+    """Holds the scratch folders of both runs until `cleanup` closes."""
+
+    def __init__(self, cleanup: ExitStack) -> None:
+        self._cleanup = cleanup
+        self._folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+        self._protected: list[Path] = []
+        self._index_cache: str | None = None
+
+    def change(self, args: Namespace, *, fused: bool) -> None:
+        """Right after they are parsed, since the fork acts on some while it checks them."""
+        given = vars(args)
+        folders = (given.get(name) for name in ("save", "load", "tensorboard_dir"))
+        self._protected = [Path(folder).resolve() for folder in folders if folder]
+        changes = {**_QUIET, **({} if fused else _UNFUSED), "trace_dir": str(self._folder)}
+        if given.get("initial_loss_scale"):
+            changes["initial_loss_scale"] = min(args.initial_loss_scale, 2**_LOSS_SCALE_POWER)
+        if given.get("deepspeed") and given.get("deepspeed_config"):
+            changes["deepspeed_config"] = self._quiet_config(Path(args.deepspeed_config))
+        given.update({name: value for name, value in changes.items() if name in given})
+
+    def _quiet_config(self, path: Path) -> str:
+        try:
+            config = json.loads(path.read_text("utf-8"))  # as the forks read it
+        except (OSError, ValueError) as error:
+            raise SettingError(f"the DeepSpeed config {path} cannot be read: {error}") from error
+        config = {key: value for key, value in config.items() if key not in _DEEPSPEED_REPORTS}
+        if fp16 := config.get("fp16"):
+            power = fp16.get("initial_scale_power", _LOSS_SCALE_POWER)
+            fp16["initial_scale_power"] = min(power, _LOSS_SCALE_POWER)
+        copy = self._folder / "deepspeed.json"
+        copy.write_text(json.dumps(config))
+        return str(copy)
+
+    def move_index_cache(self, args: Namespace) -> None:
+        """argonne-lcf's scripts keep the data's index with the checkpoints. A collective."""
+        cache = getattr(args, "data_cache_path", None)
+        if not cache or not any(map(Path(cache).resolve().is_relative_to, self._protected)):
+            return
+        if self._index_cache is None:
+            made = [self._link_index_cache(Path(cache).resolve()) if dist.get_rank() == 0 else None]
+            dist.broadcast_object_list(made)
+            self._index_cache = made[0]
+        args.data_cache_path = self._index_cache
+
+    def _link_index_cache(self, cache: Path) -> str:
+        # Not in /tmp: every node reads what rank 0 builds.
+        folder = Path(tempfile.mkdtemp(prefix="verify-index-", dir=Path.cwd()))
+        self._cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+        for file in filter(Path.is_file, cache.glob("*")):
+            (folder / file.name).symlink_to(file)
+        return str(folder)

@@ -1,0 +1,67 @@
+"""A sample of each parameter's gradient, and how far two such samples are apart."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_SAMPLE = 2**18  # elements of one parameter, or else _LEAST_ROWS of its rows
+_LEAST_ROWS = 32
+
+
+def sample(tensor: Tensor) -> Tensor:
+    """Whole rows. Their spacing is odd, so that it does not keep step with the heads."""
+    rows = tensor.detach().reshape(-1, tensor.shape[-1]) if tensor.dim() else tensor.reshape(1, 1)
+    spacing = min(math.ceil(rows.numel() / _SAMPLE), len(rows) // _LEAST_ROWS) | 1
+    return rows[::spacing].to(torch.float32, copy=True)
+
+
+@contextlib.contextmanager
+def collected(parameters: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+    """This rank's gradients, summed over the micro-batches.
+
+    They are taken from autograd, before an optimizer reduces, shards, scales or frees them.
+    """
+    sums: dict[str, Tensor] = {}
+
+    def add(name: str, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            sums[name] = sample(gradient) + sums.get(name, 0)
+
+    hooks = [p.register_hook(partial(add, name)) for name, p in parameters.items()]
+    try:
+        yield sums
+    finally:
+        for hook in hooks:
+            hook.remove()
+    sums.update({name: gradient.cpu() for name, gradient in sums.items()})
+
+
+class Gap(NamedTuple):
+    difference: float  # |ours - theirs| / |theirs|
+    scale: float  # by how much ours is the larger, along theirs
+    scale_noise: float  # the scale that a difference of that size may give by chance
+
+
+def gap(ours: Tensor, theirs: Tensor) -> Gap:
+    """Rounding errors have random signs: they add to `difference` but cancel in `scale`.
+
+    An error in a formula seldom cancels, so `scale` shows one that the noise of 16 bits hides.
+    It is the worse of the whole tensor's and the median row's, since one weight holds the rows
+    of Q, K and V, and V's gradient drowns the others.
+    """
+    theirs = theirs.double()
+    error = ours.double() - theirs
+    if not error.isfinite().all() or not theirs.any():
+        return Gap(math.inf if error.any() else 0.0, 0.0, 0.0)
+    along, squares = (error * theirs).sum(1), theirs.square().sum(1)
+    used = squares > 0
+    whole, median = along.sum() / squares.sum(), (along[used] / squares[used]).median()
+    difference = float(error.norm() / theirs.norm())
+    # The noise in `theirs` shortens the projection, and few elements cancel less well.
+    noise = difference**2 + 3 * difference / math.sqrt(min(theirs.shape[1], 1024))
+    return Gap(difference, max(float(whole), float(median), key=abs), noise)

@@ -1,0 +1,56 @@
+"""The time, memory and loss of the fork's training steps."""
+
+import resource
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from megatron_kernels import backends
+
+
+class Meter:
+    """Steps go through `time`. The first `warm_up` count towards neither time nor memory."""
+
+    def __init__(self, warm_up: int) -> None:
+        self.device = backends.default_device()
+        self.times_ms: list[float] = []
+        self._warm_up = warm_up
+        self._gpu = None if self.device.type == "cpu" else getattr(torch, self.device.type)
+
+    def time(self, step: Callable[[], Any]) -> Any:
+        self._synchronize()
+        if self._gpu and len(self.times_ms) == self._warm_up:
+            self._gpu.reset_peak_memory_stats()
+        start = time.perf_counter()
+        outcome = step()
+        self._synchronize()
+        self.times_ms.append(1e3 * (time.perf_counter() - start))
+        return outcome
+
+    def _synchronize(self) -> None:
+        if self._gpu:
+            self._gpu.synchronize()
+
+    @property
+    def step_ms(self) -> float:
+        return statistics.median(self.times_ms[self._warm_up :] or self.times_ms)
+
+    @property
+    def peak_gib(self) -> float:
+        """Of torch's tensors on a GPU. On a CPU, of the whole process since it started."""
+        if self._gpu:
+            return self._gpu.max_memory_allocated() / 2**30
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+    @property
+    def device_name(self) -> str:
+        return self._gpu.get_device_name(self.device) if self._gpu else "CPU"
+
+
+def loss_of(outcome: Any) -> float | None:
+    """From what the fork's train_step returns. Only the last pipeline stage need know it."""
+    losses = list(outcome[0].values())
+    return float(losses[0].detach()) if losses else None

@@ -1,0 +1,184 @@
+"""Runs the user's script for a few steps, and leaves the process fit to run it again."""
+
+import argparse
+import contextlib
+import dataclasses
+import gc
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_kernels import backends, ops
+from megatron_kernels.errors import MegatronKernelsError
+from megatron_kernels.megatron import forks, patching
+from megatron_kernels.megatron.patching import importing, record
+from megatron_kernels.megatron.verify import gradients, measure
+from megatron_kernels.megatron.verify.arguments import Sandbox
+
+
+@dataclasses.dataclass
+class Training:
+    """What one rank saw. The weights and gradients are those of the first step."""
+
+    dtype: torch.dtype = torch.float32
+    losses: list[float | None] = dataclasses.field(default_factory=list)
+    weight_sums: dict[str, float] = dataclasses.field(default_factory=dict)
+    gradients: dict[str, Tensor] = dataclasses.field(default_factory=dict)
+    launches: int = 0
+    step_ms: float = 0.0
+    peak_gib: float = 0.0
+    device: str = ""
+    backend: str = ""
+
+
+class _Enough(BaseException):
+    """Ends the script. Not an Exception, which the script might catch."""
+
+
+def train(start: Callable[[], object], steps: int, sandbox: Sandbox, *, fused: bool) -> Training:
+    """`start` runs the script."""
+    watcher = _Watcher(steps, sandbox, fused)
+    hooks = {"megatron.arguments": watcher.edit_arguments, "megatron.training": watcher.edit_steps}
+    with _after_import(hooks):
+        try:
+            start()
+        except _Enough:
+            pass
+        except SystemExit as stop:
+            if stop.code:
+                raise
+    if not watcher.seen.losses:
+        raise MegatronKernelsError(
+            "the script ended without a training step. It must train through "
+            "megatron.training.pretrain, and with --load, have steps left to take"
+        )
+    for chunk in watcher.model:
+        if hasattr(chunk, "destroy"):  # DeepSpeed's globals would keep the model's memory
+            chunk.destroy()
+    watcher.model = []
+    return watcher.seen
+
+
+def forget_fork(script: Path) -> None:
+    """So that the next `import megatron` runs anew, and gets only the patches that are on then."""
+    roots = {script.resolve().parent, *(folder.parent for folder in forks.folders())}
+    for name, module in list(sys.modules.items()):
+        if importing.is_supplied(name) or _is_python_under(roots, name, module):
+            del sys.modules[name]
+    record.applied.clear()
+    record.refused.clear()
+    gc.collect()
+
+
+def _is_python_under(roots: set[Path], name: str, module: ModuleType | None) -> bool:
+    """The fork, and the script's neighbours; not a virtual environment that lies beside them."""
+    package = name.partition(".")[0]
+    spec = getattr(module, "__dict__", {}).get("__spec__")
+    if package in ("megatron_kernels", "__main__") or spec is None:
+        return False
+    if spec.origin is None:  # a folder with no __init__.py
+        return package == "megatron"
+    file = Path(spec.origin)
+    places = (root / each for root in roots for each in (package, f"{package}.py"))
+    return file.suffix == ".py" and (package == "megatron" or any(map(file.is_relative_to, places)))
+
+
+class _Watcher:
+    def __init__(self, steps: int, sandbox: Sandbox, fused: bool) -> None:
+        self.seen = Training()
+        self.model: Sequence[Any] = []
+        self._steps, self._sandbox, self._fused = steps, sandbox, fused
+        self._meter: measure.Meter | None = None
+
+    def edit_arguments(self, arguments: ModuleType) -> None:
+        parse_known = argparse.ArgumentParser.parse_known_args
+
+        def parse_and_change(*args: Any, **kwargs: Any) -> Any:
+            parsed, rest = parse_known(*args, **kwargs)
+            self._sandbox.change(parsed, fused=self._fused)
+            return parsed, rest
+
+        def parse_args(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            argparse.ArgumentParser.parse_known_args = parse_and_change  # type: ignore[method-assign]
+            try:
+                return original(*args, **kwargs)
+            finally:
+                argparse.ArgumentParser.parse_known_args = parse_known  # type: ignore[method-assign]
+
+        setattr(*patching.wrap(arguments, "parse_args", parse_args))
+
+    def edit_steps(self, training: ModuleType) -> None:
+        def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            self._sandbox.move_index_cache(training.get_args())
+            self.seen.dtype = training.get_args().params_dtype
+            return result
+
+        setattr(*patching.wrap(training, "initialize_megatron", initialize))
+        setattr(*patching.wrap(training, "train_step", self._step))
+        vars(training)["evaluate_and_print_results"] = lambda *args, **kwargs: None
+
+    def _step(self, train_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        seen, launched = self.seen, ops.launch_counts.total()
+        step = partial(train_step, *args, **kwargs)
+        if self._meter is None:
+            self._meter, self.model = measure.Meter(warm_up=1), args[2]
+            parameters = _parameters(self.model)
+            seen.weight_sums = {name: _sum_of(weight) for name, weight in parameters.items()}
+            with gradients.collected(parameters) as seen.gradients:
+                outcome = self._meter.time(step)
+        else:
+            outcome = self._meter.time(step)
+        seen.losses.append(measure.loss_of(outcome))
+        seen.launches += ops.launch_counts.total() - launched
+        seen.step_ms, seen.peak_gib = self._meter.step_ms, self._meter.peak_gib
+        seen.device = self._meter.device_name
+        seen.backend = backends.backend_for(self._meter.device).name
+        if len(seen.losses) == self._steps:
+            raise _Enough
+        return outcome
+
+
+def _parameters(model: Sequence[torch.nn.Module]) -> dict[str, Tensor]:
+    return {
+        f"{index}:" * (len(model) > 1) + name.replace("module.", ""): parameter
+        for index, chunk in enumerate(model)
+        for name, parameter in chunk.named_parameters()
+        if parameter.requires_grad
+    }
+
+
+def _sum_of(weight: Tensor) -> float:
+    local = getattr(weight, "ds_tensor", weight)  # ZeRO-3 keeps only this slice
+    return float(local.detach().flatten()[:4096].cpu().double().sum())
+
+
+@contextlib.contextmanager
+def _after_import(hooks: dict[str, Callable[[ModuleType], None]]) -> Iterator[None]:
+    """The script's own imports set the moment: it may prepare the process before them."""
+
+    class Finder(MetaPathFinder):
+        def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+            spec = PathFinder.find_spec(name, path) if name in hooks else None
+            if spec and spec.loader:
+                setattr(*patching.wrap(spec.loader, "exec_module", execute))
+            return spec
+
+    def execute(original: Callable[[ModuleType], None], module: ModuleType) -> None:
+        original(module)
+        hooks[module.__name__](module)
+
+    finder = Finder()
+    sys.meta_path.insert(sys.meta_path.index(PathFinder), finder)  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        sys.meta_path.remove(finder)
