@@ -7,11 +7,11 @@ import sys
 
 def say(text: str) -> None:
     """Writes `text` as it is, in one piece, so that the lines of many ranks do not interleave."""
-    stream = sys.stderr
+    stream, is_original = sys.stderr, sys.stderr is sys.__stderr__
     if stream is None:  # Python was started with it closed
         return
     with contextlib.suppress(OSError, ValueError):
-        if stream is sys.__stderr__:
+        if is_original:
             # What a failed write leaves in Python's buffer would make the exit status 120.
             os.write(stream.fileno(), text.encode(stream.encoding, "backslashreplace"))
         else:

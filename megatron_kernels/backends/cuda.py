@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from megatron_kernels import jit, settings
+from megatron_kernels import jit, settings, torch_private
 from megatron_kernels.backends import environment, host
 from megatron_kernels.backends.base import Backend, Target
 from megatron_kernels.errors import BuildError, SettingError
@@ -60,17 +60,15 @@ class TorchCudaBackend(Backend):
     def device_name(self, device: torch.device) -> str:
         return torch.cuda.get_device_properties(device).name
 
-    # The public calls build Python objects and take several microseconds. These two are the ones
-    # that torch.compile's generated code relies on.
     def stream(self, device: torch.device) -> int:
         index = device.index
-        return torch._C._cuda_getCurrentRawStream(
+        return torch_private.cuda_raw_stream(
             torch.cuda.current_device() if index is None else index
         )
 
     def device_guard(self, device: torch.device) -> AbstractContextManager[Any] | None:
         index = device.index
-        if index is None or index == torch._C._cuda_getDevice():
+        if index is None or index == torch_private.cuda_device_index():
             return None
         return torch.cuda.device(index)
 

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from megatron_kernels import jit, settings
+from megatron_kernels import jit, settings, torch_private
 from megatron_kernels.backends import environment, host
 from megatron_kernels.backends.base import Backend, Target
 from megatron_kernels.errors import BuildError, SettingError
@@ -120,8 +120,8 @@ class SyclBackend(IcpxBackend):
         return [intel_target(_MAX if arch == _MAX else _PORTABLE, settings.sub_group())]
 
     def stream(self, device: torch.device) -> int:
-        if device.index is not None and hasattr(torch._C, "_xpu_getCurrentRawStream"):
-            return torch._C._xpu_getCurrentRawStream(device.index)
+        if device.index is not None and torch_private.xpu_raw_stream:
+            return torch_private.xpu_raw_stream(device.index)
         queue = torch.xpu.current_stream(device).sycl_queue
         return queue if isinstance(queue, int) else _capsule_pointer(queue)
 
@@ -194,7 +194,7 @@ class SyclCpuBackend(IcpxBackend):
 
 def _torch_runtime() -> Path | None:
     # With any other torch, a SYCL runtime in the process is the one that sycl-cpu loaded.
-    return host.loaded_library("libsycl") if torch.xpu._is_compiled() else None
+    return host.loaded_library("libsycl") if torch_private.built_for_xpu() else None
 
 
 def _preview_flags() -> list[str]:

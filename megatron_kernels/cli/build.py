@@ -9,7 +9,7 @@ import argparse
 
 import torch
 
-from megatron_kernels import backends, jit, settings
+from megatron_kernels import backends, jit, settings, torch_private
 from megatron_kernels.backends import Backend, KernelSpec, Target
 from megatron_kernels.checks import cases
 from megatron_kernels.cli import options
@@ -86,7 +86,7 @@ def _implied(archs: list[str]) -> Backend:
             except SettingError as reason:
                 reasons.append(str(reason))
         raise SettingError("\n".join(reasons))
-    built_for = (torch.version.cuda, torch.version.hip, torch.xpu._is_compiled())
+    built_for = (torch.version.cuda, torch.version.hip, torch_private.built_for_xpu())
     for backend, native in zip(gpus, built_for, strict=True):
         if native:
             return backend

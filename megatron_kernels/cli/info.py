@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import megatron_kernels
-from megatron_kernels import backends, jit, settings
+from megatron_kernels import backends, jit, settings, torch_private
 from megatron_kernels.cli import output
 from megatron_kernels.errors import MegatronKernelsError
 from megatron_kernels.jit import cache, inventory, ninja
@@ -61,7 +61,7 @@ def _torch_built_for() -> str:
         return f"ROCm {torch.version.hip}"
     if torch.version.cuda:
         return f"CUDA {torch.version.cuda}"
-    if torch.xpu._is_compiled():
+    if torch_private.built_for_xpu():
         return f"XPU {backends.get_backend('sycl').runtime_version()}".strip()
     return "CPU"
 

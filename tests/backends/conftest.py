@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from megatron_kernels import backends, settings
+from megatron_kernels import backends, settings, torch_private
 
 EXPORT = """
 #define MK_EXPORT_KERNEL(value) \\
@@ -75,7 +75,7 @@ def torch_build(monkeypatch):
     def pretend(cuda=None, hip=None, xpu=None, gpus=()):
         for name, version in {"cuda": cuda, "hip": hip, "xpu": xpu}.items():
             monkeypatch.setattr(torch.version, name, version or None, raising=False)
-        monkeypatch.setattr(torch.xpu, "_is_compiled", lambda: xpu is not None)
+        monkeypatch.setattr(torch_private, "built_for_xpu", lambda: xpu is not None)
         for module, present in ((torch.cuda, cuda or hip), (torch.xpu, xpu is not None)):
             visible = [SimpleNamespace(**gpu) for gpu in gpus] if present else []
             monkeypatch.setattr(module, "device_count", visible.__len__)

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from megatron_kernels import torch_private
 from megatron_kernels.backends import (
     BACKEND_NAMES,
     backend_for,
@@ -107,8 +108,8 @@ def test_use_backend_reaches_the_backward_thread_and_ends():
 
 @pytest.mark.parametrize("name", ["cuda", "hip"])
 def test_launches_use_the_stream_of_the_tensors_device(monkeypatch, name):
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda i: 100 + i, raising=False)
-    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)
+    monkeypatch.setattr(torch_private, "cuda_raw_stream", lambda i: 100 + i)
+    monkeypatch.setattr(torch_private, "cuda_device_index", lambda: 0)
     backend = get_backend(name)
     assert backend.stream(torch.device("cuda:3")) == 103
     assert backend.device_guard(torch.device("cuda:0")) is None
@@ -116,7 +117,7 @@ def test_launches_use_the_stream_of_the_tensors_device(monkeypatch, name):
 
 
 def test_native_xpu_gives_its_current_queue(monkeypatch):
-    monkeypatch.setattr(torch._C, "_xpu_getCurrentRawStream", lambda i: 100 + i, raising=False)
+    monkeypatch.setattr(torch_private, "xpu_raw_stream", lambda i: 100 + i)
     assert get_backend("sycl").stream(torch.device("xpu:2")) == 102
 
 
@@ -127,7 +128,7 @@ def test_intels_extension_gives_its_current_queue(monkeypatch, in_capsule):
     address = 0x7F12_3456_7890
     capsule = signature(("PyCapsule_New", ctypes.pythonapi))(address, name, None)
     stream = SimpleNamespace(sycl_queue=capsule if in_capsule else address)
-    monkeypatch.delattr(torch._C, "_xpu_getCurrentRawStream", raising=False)
+    monkeypatch.setattr(torch_private, "xpu_raw_stream", None)
     monkeypatch.setattr(torch.xpu, "current_stream", lambda device: stream)
     assert get_backend("sycl").stream(torch.device("xpu:0")) == address
 
