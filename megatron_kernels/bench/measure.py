@@ -12,6 +12,7 @@ from megatron_kernels.checks.cases import Case, as_tuple, trainable
 from megatron_kernels.checks.workloads import Inputs
 
 OURS = "megatron_kernels"
+DIRECTIONS = ("forward", "backward")
 
 
 class Measurement(NamedTuple):
@@ -24,46 +25,68 @@ class Measurement(NamedTuple):
     gb_per_second: float | None = None
     percent_of_limit: float | None = None
     refused: str = ""  # why a peer has no figures
+    joint: bool = False  # its forward does backward's work, so the rates are of both together
 
 
 def measure(case: Case, timer: Timer, peers: Sequence[str]) -> Iterator[Measurement]:
-    inputs = case.workload.inputs(case.maker(timer.device))
-    yield from _both_ways(case, inputs, timer, OURS, lambda: case.forward(inputs))
+    yield from measure_ours(case, timer)
     for peer in peers:
-        inputs = case.workload.inputs(case.maker(timer.device))  # some peers overwrite theirs
         try:
-            forward = PEERS[peer](case, inputs)
-            if forward is not None:
-                _check_agrees(case, inputs, forward)
-                yield from _both_ways(case, inputs, timer, peer, forward)
-        except ImportError:
+            yield from measure_peer(case, timer, peer)
+        except ModuleNotFoundError:
             continue
         except Exception as error:  # a peer may fail in any way, and the rest must still be timed
             reason = f"{type(error).__name__}: {error}".splitlines()[0]
             about = (case.workload.name, case.dtype_name, case.shape, peer)
-            yield from (Measurement(*about, way, refused=reason) for way in ("forward", "backward"))
+            yield from (Measurement(*about, way, refused=reason) for way in DIRECTIONS)
+
+
+def measure_ours(case: Case, timer: Timer) -> list[Measurement]:
+    inputs = case.workload.inputs(case.maker(timer.device))
+    sizes = least_bytes(case, inputs)
+    return _both_ways(case, inputs, timer, OURS, lambda: case.forward(inputs), sizes)
+
+
+def measure_peer(case: Case, timer: Timer, peer: str) -> list[Measurement]:
+    """Nothing if it lacks the workload."""
+    inputs = case.workload.inputs(case.maker(timer.device))
+    sizes, our_names = least_bytes(case, inputs), list(inputs)
+    forward = PEERS[peer](case, inputs)
+    if forward is None:
+        return []
+    joint = False
+    if not case.workload.drops:
+        ours = case.forward({name: inputs[name] for name in our_names})[0].detach()
+        theirs = as_tuple(forward())[0].detach()
+        joint = theirs.dim() == 0  # a peer returns a mean loss so as to know its gradient early
+        _check_agrees(ours.mean() if joint else ours, theirs)
+        del ours, theirs
+    return _both_ways(case, inputs, timer, peer, forward, sizes, joint)
 
 
 def _both_ways(
-    case: Case, inputs: Inputs, timer: Timer, implementation: str, forward: Forward
+    case: Case,
+    inputs: Inputs,
+    timer: Timer,
+    implementation: str,
+    forward: Forward,
+    sizes: Sequence[float],
+    joint: bool = False,
 ) -> list[Measurement]:
     seconds = timer.seconds(forward), timer.backward(forward, list(trainable(inputs).values()))
+    rates = [size / taken for size, taken in zip(sizes, seconds, strict=True)]
+    if joint:
+        rates = [sum(sizes) / sum(seconds)] * 2
     about = (case.workload.name, case.dtype_name, case.shape, implementation)
+    limit = timer.copy_bandwidth
     return [
-        Measurement(*about, way, s * 1e6, size / s / 1e9, 100 * size / s / timer.copy_bandwidth)
-        for way, s, size in zip(
-            ("forward", "backward"), seconds, least_bytes(case, inputs), strict=True
-        )
+        Measurement(*about, way, taken * 1e6, rate / 1e9, 100 * rate / limit, joint=joint)
+        for way, taken, rate in zip(DIRECTIONS, seconds, rates, strict=True)
     ]
 
 
-def _check_agrees(case: Case, inputs: Inputs, forward: Forward) -> None:
+def _check_agrees(ours: torch.Tensor, theirs: torch.Tensor) -> None:
     """Some kernels return at once from a width that they lack, which would look very fast."""
-    if case.workload.drops:
-        return
-    ours, theirs = case.forward(inputs)[0].detach(), as_tuple(forward())[0].detach()
-    if theirs.dim() == 0:
-        ours = ours.mean()
     ours, theirs = (t.flatten()[-(2**20) :].float() for t in (ours, theirs))
     if not torch.dist(ours, theirs) <= 0.1 * ours.norm():
         raise ValueError("its result is not the same")

@@ -1,6 +1,12 @@
-"""Other implementations of the workloads. Each entry returns its forward call, or None."""
+"""Other implementations of the workloads, each with the call that it is best at.
+
+An entry takes a case and its inputs, and returns its forward call, or None. It may change the
+inputs to suit that call: backward is timed for those that then require a gradient. Where a peer
+lacks a part of our op, such as the bias, it is timed without that part.
+"""
 
 import importlib
+import importlib.util
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,51 +15,58 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron_kernels import torch_private
+from megatron_kernels.bench import liger
 from megatron_kernels.checks.cases import Case
-from megatron_kernels.checks.workloads import DROPOUT_P, EPS, SCALE, Inputs
+from megatron_kernels.checks.workloads import (
+    DROPOUT_P,
+    EPS,
+    LABEL_SMOOTHING,
+    SCALE,
+    Inputs,
+    Workload,
+)
 
 Forward = Callable[[], Any]
 
 
-def _eager(case: Case, inputs: Inputs) -> Forward:
+def _eager(case: Case, inputs: Inputs, compiled: bool = False) -> Forward:
     drop = partial(F.dropout, p=DROPOUT_P) if case.workload.drops else lambda values: values
-    if case.workload.op != "softmax":
-        return lambda: case.workload.eager(drop, **inputs)
+    if case.workload.op == "softmax":
+        softmax = _softmax(case.workload.causal, inputs["x"], inputs.get("mask"), compiled)
+        return lambda: drop(softmax())
+    if case.workload.name == "cross_entropy":  # with no fp32 copy of the logits
+        logits, target = inputs["x"], inputs["target"].flatten()
+        options: dict[str, Any] = {"reduction": "none", "label_smoothing": LABEL_SMOOTHING}
+        return lambda: F.cross_entropy(logits.flatten(0, -2), target, **options)
+    return lambda: case.workload.eager(drop, **inputs)
 
-    # As a model would have it: the mask is made once, and rows with no visible key are not mended.
-    x, mask = inputs["x"], inputs.get("mask")
-    if case.workload.causal:
-        queries, keys = x.shape[-2:]
-        future = x.new_ones(queries, keys, dtype=torch.bool).triu(keys - queries + 1)
-        mask = future if mask is None else mask | future
-    if mask is None:
-        return lambda: drop(torch.softmax(x * SCALE, -1))
-    return lambda: drop(torch.softmax((x * SCALE).masked_fill(mask, -10000.0), -1))
+
+def _softmax(causal: bool, x: Tensor, mask: Tensor | None, compiled: bool) -> Forward:
+    """As a model would have it: rows with no visible key are not mended."""
+    queries, keys = x.shape[-2:]
+
+    def hidden() -> Tensor | None:
+        if not causal:
+            return mask
+        last_visible = torch.arange(keys - queries, keys, device=x.device)
+        future = torch.arange(keys, device=x.device) > last_visible[:, None]
+        return future if mask is None else mask | future
+
+    # Eager torch makes the mask once. Compiled code does better to work it out than to read it.
+    made_once = None if compiled else hidden()
+
+    def softmax() -> Tensor:
+        scaled, where = x * SCALE, hidden() if compiled else made_once
+        return torch.softmax(scaled if where is None else scaled.masked_fill_(where, -10000.0), -1)
+
+    return softmax
 
 
 def _compiled(case: Case, inputs: Inputs) -> Forward:
     torch.compiler.reset()
-    config = importlib.import_module("torch._functorch.config")
-    if hasattr(config, "donated_buffer"):
-        config.donated_buffer = False  # type: ignore[attr-defined]  # backward runs many times
-    return torch.compile(_eager(case, inputs), fullgraph=True, dynamic=False)
-
-
-def _liger(case: Case, inputs: Inputs) -> Forward | None:
-    liger = importlib.import_module("liger_kernel.transformers.functional")
-    x, weight = inputs["x"], inputs.get("weight")
-
-    def cross_entropy() -> Tensor:
-        # Liger overwrites the logits with their gradient, which it computes in forward.
-        logits, target = x.flatten(0, -2), inputs["target"].flatten()
-        return liger.liger_cross_entropy(logits, target, label_smoothing=0.1, reduction="mean")
-
-    return {
-        "layer_norm": lambda: liger.liger_layer_norm(x, weight, inputs["norm_bias"], EPS),
-        "rms_norm": lambda: liger.liger_rms_norm(x, weight, EPS),
-        "swiglu": lambda: liger.liger_swiglu(*(x + inputs["bias"]).chunk(2, -1)),
-        "cross_entropy": cross_entropy,
-    }.get(case.workload.name)
+    torch_private.keep_compiled_buffers()
+    return torch.compile(_eager(case, inputs, compiled=True), fullgraph=True, dynamic=False)
 
 
 class _ApexSoftmax(torch.autograd.Function):
@@ -69,22 +82,31 @@ class _ApexSoftmax(torch.autograd.Function):
         return None, ctx.extension.backward(dy, *ctx.saved_tensors, SCALE), None
 
 
+# The extension that each workload needs. apex can be installed without any of them.
+_APEX = {
+    "causal_softmax": "scaled_upper_triang_masked_softmax_cuda",
+    "masked_softmax": "scaled_masked_softmax_cuda",
+    **dict.fromkeys(
+        ["layer_norm", "layer_norm_from_output", "rms_norm", "rms_norm_from_output"],
+        "fused_layer_norm_cuda",
+    ),
+}
+
+
 def _apex(case: Case, inputs: Inputs) -> Forward | None:
-    name, x, weight = case.workload.name, inputs["x"], inputs.get("weight")
+    name, x = case.workload.name, inputs["x"]
+    if name not in _APEX:
+        return None
+    extension = importlib.import_module(_APEX[name])
     if name == "causal_softmax":
-        causal = importlib.import_module("scaled_upper_triang_masked_softmax_cuda")
-        return lambda: _ApexSoftmax.apply(causal, x.flatten(0, 1)).view(x.shape)
+        return lambda: _ApexSoftmax.apply(extension, x.flatten(0, 1)).view(x.shape)
     if name == "masked_softmax":
-        masked = importlib.import_module("scaled_masked_softmax_cuda")
-        return lambda: _ApexSoftmax.apply(masked, x, inputs["mask"])
+        return lambda: _ApexSoftmax.apply(extension, x, inputs["mask"])
     norms = importlib.import_module("apex.normalization.fused_layer_norm")
-    shape = x.shape[-1:]
-    return {
-        "layer_norm": lambda: norms.fused_layer_norm_affine(
-            x, weight, inputs["norm_bias"], shape, EPS
-        ),
-        "rms_norm": lambda: norms.fused_rms_norm_affine(x, weight, shape, EPS),
-    }.get(name)
+    norm = getattr(norms, f"fused_{case.workload.op}_affine")
+    parameters = [inputs[key] for key in ("weight", "norm_bias") if key in inputs]
+    options = {"memory_efficient": True} if name.endswith("from_output") else {}
+    return lambda: norm(x, *parameters, x.shape[-1:], EPS, **options)
 
 
 def _apex_fast(case: Case, inputs: Inputs) -> Forward | None:
@@ -99,7 +121,19 @@ def _apex_fast(case: Case, inputs: Inputs) -> Forward | None:
 PEERS: dict[str, Callable[[Case, Inputs], Forward | None]] = {
     "eager": _eager,
     "compile": _compiled,
-    "liger": _liger,
+    "liger": liger.call,
     "apex": _apex,
     "apex-fast": _apex_fast,
 }
+
+
+def at_hand(workload: Workload) -> list[str]:
+    """The peers that are installed, and have this workload on a GPU. None is imported."""
+    modules = {
+        "eager": "torch",
+        "compile": "triton",
+        "liger": "liger_kernel" if workload.name in liger.CALLS else None,
+        "apex": _APEX.get(workload.name),
+        "apex-fast": "fast_layer_norm" if workload.name == "layer_norm" else None,
+    }
+    return [peer for peer, name in modules.items() if name and importlib.util.find_spec(name)]

@@ -16,6 +16,8 @@ _CALLS = 10
 _ROUNDS = 3
 _BACKLOG_COPIES = 30
 
+GPU_MIB = 256  # of a tensor that is timed: several times a GPU's cache
+
 
 class Timer:
     def __init__(self, device: torch.device, mib: float) -> None:
@@ -31,7 +33,8 @@ class Timer:
 
     def backward(self, forward: Callable[[], Any], inputs: Sequence[Tensor]) -> float:
         outputs = as_tuple(forward())
-        grads = [torch.randn_like(output) for output in outputs]
+        # A mean loss is where backward starts, with a gradient of 1.
+        grads = [torch.randn_like(y) if y.dim() else torch.ones_like(y) for y in outputs]
         return self.seconds(lambda: torch.autograd.grad(outputs, inputs, grads, retain_graph=True))
 
     def _copy(self) -> None:

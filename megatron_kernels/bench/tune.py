@@ -1,10 +1,11 @@
-"""Finds the fastest correct schedule for each kernel of a case, on the device at hand."""
+"""Finds the fastest correct schedule for each kernel of some cases, on the device at hand."""
 
 import contextlib
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from megatron_kernels.backends import Backend, tuning
+from megatron_kernels.backends import Backend, Target, tuning
 from megatron_kernels.backends.schedules import Schedule
 from megatron_kernels.bench.timing import Timer
 from megatron_kernels.checks import accuracy, cases
@@ -15,6 +16,14 @@ from megatron_kernels.runtime import kernel, prebuild
 _WORTHWHILE = 0.98  # of the default's time; a smaller gain may be noise
 
 
+class Task(NamedTuple):
+    """One kernel to tune, and the case that it is timed on."""
+
+    request: prebuild.Request
+    case: Case
+    backward: bool
+
+
 class Outcome(NamedTuple):
     problem: str
     default: Schedule
@@ -23,41 +32,61 @@ class Outcome(NamedTuple):
     rejected: dict[str, str]  # why each of the others did not
 
 
-def tune(case: Case, backend: Backend, timer: Timer, done: set[str]) -> Iterator[Outcome]:
-    """Stores each winner as it is found. Problems in `done` are skipped, and new ones added."""
-    target = backend.target(timer.device)
-    forward, backward = cases.record([case], backend, target).requests
-    for request in (forward, backward):
-        if request.problem in done:
-            continue
-        done.add(request.problem)
-        _compile_together(case, request)
-        times, rejected = {}, {}
-        for schedule in request.schedules:
-            with _using(request.problem, schedule):
-                if reason := _fault(case, timer):
-                    rejected[str(schedule)] = reason
-                else:
-                    times[schedule] = _time(case, timer, backward=request is backward)
-        default = request.schedules[0]
-        if not times:
-            raise LaunchError(
-                f"no schedule of {request.problem} works on this device: "
-                f"{rejected[str(default)]}. Run `megatron-kernels test`"
-            )
-        winner = min(times, key=lambda s: times[s] * (_WORTHWHILE if s == default else 1))
-        tuning.store(backend, target, {request.problem: winner})
-        microseconds = {str(schedule): seconds * 1e6 for schedule, seconds in times.items()}
-        yield Outcome(request.problem, default, winner, microseconds, rejected)
+def tasks(selected: Iterable[Case], backend: Backend, target: Target) -> list[Task]:
+    """One for each entry of a tuning file that these cases use."""
+    found: dict[str, Task] = {}
+    for case in selected:
+        forward = cases.record([case], backend, target, backward=False).requests
+        for request in cases.record([case], backend, target).requests:
+            found.setdefault(request.problem, Task(request, case, request not in forward))
+    return list(found.values())
 
 
-def _compile_together(case: Case, request: prebuild.Request) -> None:
-    everything = prebuild.Recording()
+def tune(task: Task, timer: Timer, deadline: float) -> Outcome | None:
+    """Stores the winner. If `time.monotonic` passes the deadline first, stores nothing."""
+    request = task.request
+    _compile_together(task)
+    checker = accuracy.Checker(_case_to_check(task, timer), timer.device)
+    times, rejected = {}, {}
+    for schedule in request.schedules:
+        if time.monotonic() > deadline:
+            return None
+        with _using(request.problem, schedule):
+            if reason := _fault(checker):
+                rejected[str(schedule)] = reason
+            else:
+                times[schedule] = _time(task, timer)
+    default = request.schedules[0]
+    if not times:
+        raise LaunchError(
+            f"no schedule of {request.problem} works on this device: "
+            f"{rejected[str(default)]}. Run `megatron-kernels test`"
+        )
+    winner = min(times, key=lambda s: times[s] * (_WORTHWHILE if s == default else 1))
+    tuning.store(request.backend, request.target, {request.problem: winner})
+    microseconds = {str(schedule): seconds * 1e6 for schedule, seconds in times.items()}
+    return Outcome(request.problem, default, winner, microseconds, rejected)
+
+
+def _compile_together(task: Task) -> None:
+    request, everything = task.request, prebuild.Recording()
     for schedule in request.schedules:
         with _using(request.problem, schedule):
-            everything.requests |= cases.record([case], request.backend, request.target).requests
+            recorded = cases.record([task.case], request.backend, request.target)
+            everything.requests |= recorded.requests
     with contextlib.suppress(BuildError):  # each is tried again alone, and rejected with its error
         everything.build()
+
+
+def _case_to_check(task: Task, timer: Timer) -> Case:
+    """Small enough for fp64 on a CPU, with rows enough to fill the device under any schedule."""
+    request, cols = task.request, task.case.shape[-1]
+    rows = 7 if timer.device.type == "cpu" else max(7, 2**18 // cols) | 1
+    case = task.case._replace(shape=(2, 2, rows, cols))
+    for schedule in request.schedules if task.backward else ():
+        with _using(request.problem, schedule), contextlib.suppress(BuildError, LaunchError):
+            case = cases.filling(case, request.backend, timer.device)
+    return case
 
 
 @contextlib.contextmanager
@@ -70,21 +99,17 @@ def _using(problem: str, schedule: Schedule) -> Iterator[None]:
         kernel.forget_instances()
 
 
-def _fault(case: Case, timer: Timer) -> str:
-    # On a GPU, enough rows that a persistent block takes several; few enough for fp64 on a CPU.
-    cols = case.shape[-1]
-    rows = 7 if timer.device.type == "cpu" else max(7, 2**20 // cols) | 1
+def _fault(checker: accuracy.Checker) -> str:
     try:
-        found = accuracy.worst(
-            accuracy.check(case._replace(shape=(2, 2, rows, cols)), timer.device)
-        )
+        found = accuracy.worst(checker.check())
     except (BuildError, LaunchError) as error:
         return str(error).splitlines()[0]
-    return "" if found.passed else f"{found.tensor}: error {found.error:.1e} > {found.bound:.1e}"
+    return "" if found.passed else str(found)
 
 
-def _time(case: Case, timer: Timer, backward: bool) -> float:
+def _time(task: Task, timer: Timer) -> float:
+    case = task.case
     inputs = case.workload.inputs(case.maker(timer.device))
-    if backward:
+    if task.backward:
         return timer.backward(lambda: case.forward(inputs), list(cases.trainable(inputs).values()))
     return timer.seconds(lambda: case.forward(inputs))

@@ -118,9 +118,11 @@ class Checker:
         case, inputs, grads = self._case, self._inputs, self._grads
         with seeded(self._device, self._seed):
             bits = dropout.draw_seed("p", DROPOUT_P * case.workload.drops, self._device)
-        exact = _reference(case, inputs, grads, bits, exact=True)
-        eager = _reference(case, inputs, grads, bits, exact=False)
-        names = [*["y", "total"][: len(grads)], *(f"d{name}" for name in trainable(inputs))]
+        exact = _reference(case, inputs, grads, bits, _CPU, exact=True)
+        # An op that calls torch's matrix products has their error on this device, not on a CPU.
+        eager_device = self._device if case.workload.op == "linear_cross_entropy" else _CPU
+        eager = _reference(case, inputs, grads, bits, eager_device, exact=False)
+        names = [*["y", "y2"][: len(grads)], *(f"d{name}" for name in trainable(inputs))]
         expected = []
         for name, dtype, theirs, truth in zip(names, dtypes, eager, exact, strict=True):
             floor = rounding_floor(dtype)
@@ -128,6 +130,9 @@ class Checker:
                 # These start from the rounded y: that error is given up, on top of eager's own.
                 floor += 2 * rounding_floor(dtypes[0])
             bound = max(2 * row_error(theirs.to(dtype), truth), floor)
+            if truth.dim() == 1 and math.prod(case.shape[:-1]) >= 100 and len(truth) >= 32:
+                # On a CPU, torch's norms add up rows in 16 bits, and so would allow a lost row.
+                bound = min(bound, floor + 2 * max(map(rounding_floor, case.dtypes)))
             expected.append(_Expected(name, truth, bound))
         return expected
 
@@ -137,10 +142,15 @@ def worst(findings: Sequence[Finding]) -> Finding:
 
 
 def _reference(
-    case: Case, inputs: Inputs, grads: Sequence[Tensor], bits: Tensor | None, exact: bool
+    case: Case,
+    inputs: Inputs,
+    grads: Sequence[Tensor],
+    bits: Tensor | None,
+    device: torch.device,
+    exact: bool,
 ) -> list[Tensor]:
     def copy(tensor: Tensor) -> Tensor:
-        moved = tensor.detach().to(_CPU)
+        moved = tensor.detach().to(device)
         moved = moved.double() if exact and moved.is_floating_point() else moved
         return moved.requires_grad_(tensor.requires_grad)
 
@@ -152,7 +162,7 @@ def _reference(
 
     copies = {name: copy(tensor) for name, tensor in inputs.items()}
     outputs = as_tuple(case.workload.eager(drop, **copies))
-    incoming = [grad.to(_CPU).to(y.dtype) for grad, y in zip(grads, outputs, strict=True)]
+    incoming = [grad.to(device).to(y.dtype) for grad, y in zip(grads, outputs, strict=True)]
     gradients = torch.autograd.grad(outputs, list(trainable(copies).values()), incoming)
     return [tensor.detach() for tensor in (*outputs, *gradients)]
 

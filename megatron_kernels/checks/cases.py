@@ -10,10 +10,11 @@ from torch import Tensor
 from megatron_kernels.backends import Backend, Target, schedules
 from megatron_kernels.checks.workloads import WORKLOADS, Dtypes, Inputs, Maker, Workload
 from megatron_kernels.runtime import prebuild
-from megatron_kernels.runtime.kernel import DTYPE_NAMES
+from megatron_kernels.runtime.kernel import DTYPE_NAMES, Instance, Problem
 
 DTYPES = tuple(DTYPE_NAMES)
 _BF16, _FP16, _FP32 = DTYPES
+_MANY_ELEMENTS = 2**24  # for a reference in fp64 on the CPU
 
 
 class Case(NamedTuple):
@@ -48,15 +49,35 @@ def trainable(inputs: Inputs) -> Inputs:
     return {name: tensor for name, tensor in inputs.items() if tensor.requires_grad}
 
 
-def record(cases: Iterable[Case], backend: Backend, target: Target) -> prebuild.Recording:
+def record(
+    cases: Iterable[Case], backend: Backend, target: Target, *, backward: bool = True
+) -> prebuild.Recording:
     """The kernels that these cases launch, forward and backward. It needs no device."""
     with prebuild.recording(backend, target) as recorded, torch.enable_grad():
         for case in cases:
             one_row = case._replace(shape=(1, 1, 1, case.shape[-1]))
             inputs = case.workload.inputs(one_row.maker(torch.device("cpu")))
             outputs = case.forward(inputs)
-            torch.autograd.grad(outputs, list(trainable(inputs).values()), outputs)
+            if backward:
+                torch.autograd.grad(outputs, list(trainable(inputs).values()), outputs)
     return recorded
+
+
+def filling(case: Case, backend: Backend, device: torch.device) -> Case:
+    """The case, with more rows than the device takes at once if a kernel of it sums columns.
+
+    With fewer, no block would loop over rows, prefetch one, or add one to its sums.
+    """
+    if not backend.compiled:
+        return case
+    batch, heads, rows, cols = case.shape
+    requests = record([case], backend, backend.target(device)).requests
+    problems = [Problem.parse(request.spec.problem) for request in requests]
+    for problem in (problem for problem in problems if problem.sums):
+        at_once = Instance(backend, device, problem).resident_rows(cols)
+        whole_trips = 2 if 2 * at_once * cols <= _MANY_ELEMENTS else 1
+        rows = max(rows, whole_trips * at_once // (batch * heads) + 3)  # and part of another trip
+    return case._replace(shape=(batch, heads, rows, cols))
 
 
 def mixes(workload: Workload, dtypes: Sequence[torch.dtype]) -> list[Dtypes]:
@@ -99,7 +120,10 @@ def every_kernel(
 
 
 def self_test(workloads: Iterable[Workload] = WORKLOADS.values(), *, quick: bool) -> list[Case]:
-    """Each workload once; or also in each dtype, at an odd width and at a streamed one."""
+    """Each workload once; or also in each dtype, at an odd width and at a streamed one.
+
+    `filling` gives them their rows for a device.
+    """
     cases = []
     for workload in workloads:
         cases.append(Case(workload, (2, 2, 9, 2048), Dtypes.all(_BF16)))

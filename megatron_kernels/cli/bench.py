@@ -2,12 +2,14 @@
 
 The limit is the least bytes that an op must move, over the bandwidth of a large copy on the same
 device. --tune instead tries each valid schedule, and stores the fastest correct ones in the cache.
+It skips the kernels that it has tuned before.
 """
 
 import argparse
 import importlib
 import math
 import os
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,15 +18,14 @@ import torch
 
 from megatron_kernels import backends, settings
 from megatron_kernels.backends import Backend, tuning
-from megatron_kernels.bench import sizes, timing
+from megatron_kernels.bench import sizes, svg, timing, tune
 from megatron_kernels.bench.measure import OURS, Measurement, measure
 from megatron_kernels.bench.peers import PEERS
-from megatron_kernels.bench.tune import Outcome, tune
-from megatron_kernels.checks import cases
+from megatron_kernels.checks import cases, hardware
 from megatron_kernels.checks.cases import Case
 from megatron_kernels.cli import options
-from megatron_kernels.cli.output import Progress, print_json, table
-from megatron_kernels.errors import SettingError
+from megatron_kernels.cli.output import Progress, plural, print_json, table
+from megatron_kernels.errors import MegatronKernelsError, SettingError
 
 _ON_CPU = "No GPU was timed: these figures are a CPU's, and say nothing of the kernels' speed."
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
@@ -41,13 +42,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--plot", nargs="?", const="bench.png", type=Path, metavar="FILE", help="draw the results"
     )
     mode.add_argument("--tune", action="store_true", help="find and store the best schedules")
+    parser.add_argument("--retune", action="store_true", help="with --tune, redo what is stored")
+    parser.add_argument("--minutes", type=float, help="with --tune, stop after about this long")
 
 
 def run(args: argparse.Namespace) -> int:
-    backend = options.backend(args.backend) or options.runnable_backend()
-    device = options.device_for(backend)
+    if not args.tune and (args.retune or args.minutes is not None):
+        raise SettingError("--retune and --minutes are options of --tune; give that too")
+    allowed = math.inf if args.minutes is None else options.seconds(args.minutes)
+    deadline = time.monotonic() + allowed
+    backend = options.backend(args.backend) or hardware.runnable_backend()
+    device = hardware.device_for(backend)
     on_gpu = device.type != "cpu"
-    mib = (256 if on_gpu else 0.125) if args.mib is None else args.mib
+    mib = (timing.GPU_MIB if on_gpu else 0.125) if args.mib is None else args.mib
     if not 0 < mib <= 2**20:
         raise SettingError(f"--mib is {mib}; it must be a positive size, such as 256")
     widths = options.widths(args.width)
@@ -61,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
     peers = _peers(args.peers, on_gpu)
     if args.plot:
         _check_can_plot(args.plot)
-    if backend.compiled or args.tune:
+    if backend.compiled and not args.tune:
         cases.record(selected, backend, backend.target(device)).build(Progress("compiling"))
 
     about = {"backend": backend.name, "device": backend.device_name(device), "on_gpu": on_gpu}
@@ -70,7 +77,7 @@ def run(args: argparse.Namespace) -> int:
             timer = timing.Timer(device, mib)
             about |= {"torch": torch.__version__, "copy_gb_per_second": timer.copy_bandwidth / 1e9}
             if args.tune:
-                _tune(selected, backend, timer, about, args.json)
+                _tune(selected, backend, timer, about, args, deadline)
             else:
                 _bench(selected, timer, peers, about, args)
     except torch.cuda.OutOfMemoryError:
@@ -93,9 +100,22 @@ def _check_can_plot(path: Path) -> None:
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise SettingError(f"--plot is {path}, which cannot be written; choose another file")
     try:
-        importlib.import_module("megatron_kernels.bench.plot")
+        if path.suffix.lower() != ".svg":
+            importlib.import_module("megatron_kernels.bench.plot")
     except ImportError as error:
-        raise SettingError(f"--plot needs matplotlib ({error}): pip install matplotlib") from None
+        raise SettingError(
+            f"--plot {path} needs matplotlib ({error}): pip install matplotlib, or name an .svg"
+        ) from None
+
+
+def _plot(results: Sequence[Measurement], title: str, path: Path) -> None:
+    try:
+        if path.suffix.lower() == ".svg":
+            path.write_text(svg.draw(results, title), encoding="utf-8")
+        else:
+            importlib.import_module("megatron_kernels.bench.plot").draw(results, title, path)
+    except OSError as error:
+        raise MegatronKernelsError(f"cannot write to {path}: {error.strerror}") from None
 
 
 def _bench(
@@ -121,11 +141,12 @@ def _bench(
             f"{r.implementation}: {r.refused}" for r in results if r.refused
         ):
             print(f"- {reason}")
+        for name in dict.fromkeys(f"{r.implementation}'s {r.op}" for r in results if r.joint):
+            print(f"- {name} finds its gradient in forward: its figure is of both passes together")
         for name, microseconds in host.items():
             print(f"Host time of a tiny {name} with grad: {microseconds:.1f} us")
     if args.plot:
-        plot = importlib.import_module("megatron_kernels.bench.plot")
-        plot.draw(results, title.format(**about), args.plot)
+        _plot(results, title.format(**about), args.plot)
 
 
 def _results_table(results: Sequence[Measurement]) -> str:
@@ -145,20 +166,42 @@ def _tune(
     backend: Backend,
     timer: timing.Timer,
     about: dict[str, Any],
-    as_json: bool,
+    args: argparse.Namespace,
+    deadline: float,
 ) -> None:
-    outcomes: list[Outcome] = []
+    target = backend.target(timer.device)
+    tasks = tune.tasks(selected, backend, target)
+    stored = {} if args.retune else tuning.stored(backend, target)
+    # A name that is no longer among a kernel's schedules is of no use.
+    due = [
+        t for t in tasks if stored.get(t.request.problem) not in set(map(str, t.request.schedules))
+    ]
+    outcomes: list[tune.Outcome] = []
     progress = Progress("tuning")
-    seen: set[str] = set()
-    for done, case in enumerate(selected, 1):
-        outcomes += tune(case, backend, timer, seen)
-        progress(done, len(selected))
-    path = tuning.path_for(backend, backend.target(timer.device))
-    if as_json:
+    for task in due:
+        if time.monotonic() > deadline or not (outcome := tune.tune(task, timer, deadline)):
+            break
+        outcomes.append(outcome)
+        progress(len(outcomes), len(due))
+    kept = [task.request.problem for task in tasks if task not in due]
+    left = [task.request.problem for task in due[len(outcomes) :]]
+    path = tuning.path_for(backend, target)
+    if args.json:
         names = [{"default": str(o.default), "winner": str(o.winner)} for o in outcomes]
         tuned = [o._asdict() | named for o, named in zip(outcomes, names, strict=True)]
-        print_json({**about, "file": path, "tuned": tuned})
+        print_json({**about, "file": path, "tuned": tuned, "already_tuned": kept, "left": left})
         return
+    if outcomes:
+        _print_outcomes(outcomes)
+    if kept:
+        print(f"Skipped {plural(len(kept), 'kernel')} with a stored winner; --retune does not")
+    if left:
+        print(f"Out of time with {plural(len(left), 'kernel')} left; run this again to go on")
+    if outcomes or kept:
+        print(f"The winners are in {path}")
+
+
+def _print_outcomes(outcomes: Sequence[tune.Outcome]) -> None:
     rows = []
     for problem, default, winner, microseconds, _ in outcomes:
         before, after = (microseconds.get(str(s), math.nan) for s in (default, winner))
@@ -167,4 +210,3 @@ def _tune(
     for outcome in outcomes:
         for schedule, reason in outcome.rejected.items():
             print(f"- rejected {schedule} for {outcome.problem}: {reason}")
-    print(f"The winners are in {path}")

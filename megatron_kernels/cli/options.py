@@ -1,4 +1,4 @@
-"""The options that `test`, `bench` and `build` share."""
+"""The options that `test`, `bench`, `report` and `build` share."""
 
 import argparse
 
@@ -49,31 +49,17 @@ def widths(given: list[str]) -> list[int]:
     return list(dict.fromkeys(map(int, _words(given))))
 
 
+def seconds(minutes: float) -> float:
+    if not 0 < minutes < 1e6:
+        raise SettingError(f"--minutes is {minutes}; it must be a positive number, such as 10")
+    return 60 * minutes
+
+
 def backend(given: str | None) -> Backend | None:
     """What --backend, or else the setting, names. None for auto."""
     choices = ("auto", *backends.BACKEND_NAMES)
     name = backends.selected() if given is None else settings.choose("--backend", given, choices)
     return None if name == "auto" else backends.get_backend(name)
-
-
-def runnable_backend() -> Backend:
-    """The GPU's, or with no GPU the emulator."""
-    with backends.use_backend("auto"):
-        native = backends.backend_for(backends.default_device())
-    return native if native.compiled else backends.get_backend("cuda-emulated")
-
-
-def device_for(chosen: Backend) -> torch.device:
-    default = backends.default_device()
-    if not chosen.compiled:
-        return default
-    devices = chosen.devices()
-    if not devices:
-        raise SettingError(
-            f"no GPU for the {chosen.name} backend is visible. Run this on a compute node, or "
-            "choose a backend that runs on the CPU: cuda-emulated, hip-emulated or sycl-cpu"
-        )
-    return default if default in devices else devices[0]
 
 
 def _words(given: list[str]) -> list[str]:

@@ -11,7 +11,7 @@ import torch
 
 from megatron_kernels import backends
 from megatron_kernels.backends import Backend
-from megatron_kernels.checks import accuracy, cases
+from megatron_kernels.checks import accuracy, cases, hardware
 from megatron_kernels.checks.accuracy import Finding
 from megatron_kernels.checks.cases import Case
 from megatron_kernels.cli import options, preflight
@@ -43,9 +43,9 @@ def run(args: argparse.Namespace) -> int:
             as_json=args.json,
         )
 
-    backend = chosen or options.runnable_backend()
-    device = options.device_for(backend)
-    findings = _check_all(selected, backend, device, show_progress=True)
+    backend = chosen or hardware.runnable_backend()
+    device = hardware.device_for(backend)
+    selected, findings = _check_all(selected, backend, device, show_progress=True)
     rows = [
         {"op": case.workload.name, "dtype": case.dtype_name, "shape": case.shape_name}
         | finding._asdict()
@@ -67,26 +67,28 @@ def run(args: argparse.Namespace) -> int:
 
 def _check_all(
     selected: Sequence[Case], backend: Backend, device: torch.device, show_progress: bool
-) -> list[Finding]:
+) -> tuple[list[Case], list[Finding]]:
+    """The cases as they were sized for the device, and the worst finding of each."""
     if backend.compiled:
         recorded = cases.record(selected, backend, backend.target(device))
         recorded.build(Progress("compiling") if show_progress else None)
+    selected = [cases.filling(case, backend, device) for case in selected]
     findings, progress = [], Progress("testing")
     with backends.use_backend(backend.name):
         for case in selected:
             findings.append(accuracy.worst(accuracy.check(case, device)))
             if show_progress:
                 progress(len(findings), len(selected))
-    return findings
+    return selected, findings
 
 
 def _failures(selected: Sequence[Case], chosen: Backend | None, device: torch.device) -> list[str]:
-    backend = chosen or options.runnable_backend()
+    backend = chosen or hardware.runnable_backend()
     if backend.compiled and backend.device_type != device.type:
-        device = options.device_for(backend)
-    findings = _check_all(selected, backend, device, show_progress=False)
+        device = hardware.device_for(backend)
+    selected, findings = _check_all(selected, backend, device, show_progress=False)
     return [
-        f"{case}: {finding.tensor} has error {finding.error:.2e}, above {finding.bound:.2e}"
+        f"{case}: {finding}"
         for case, finding in zip(selected, findings, strict=True)
         if not finding.passed
     ]
