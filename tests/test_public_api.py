@@ -49,7 +49,9 @@ ERRORS = {"MegatronKernelsError", "BuildError", "LaunchError", "SettingError"}
 FLAGS = {
     "info": "--json",
     "test": "--backend --ops --json --quick --timeout",
-    "bench": "--backend --ops --json --dtype --width --peers --mib --plot --tune",
+    "bench": "--backend --ops --json --dtype --width --peers --mib --plot --tune "
+    "--retune --minutes",
+    "report": "--backend --ops --json --minutes --out",
     "build": "--backend --ops --json --arch --dtype --width --kernel",
     "run": "--attention --workers --disable --enable",
     "cache": "--clear --tuning --json",

@@ -15,7 +15,7 @@ from megatron_kernels.errors import MegatronKernelsError, SettingError
 
 PROGRAM = "megatron-kernels"
 # Each is a module beside this one, with a docstring, add_arguments(parser) and run(args) -> int.
-COMMANDS = ("info", "test", "bench", "build", "verify", "run", "cache")
+COMMANDS = ("info", "test", "bench", "report", "build", "verify", "run", "cache")
 _LOCAL_RANK = ("--local_rank", "--local-rank")
 
 

@@ -1,22 +1,32 @@
 """`test`, `bench` and `build`."""
 
+import dataclasses
+import itertools
 import json
 import os
+import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import toolchains
 import torch
 
+import megatron_kernels as mk
+from megatron_kernels import backends
 from megatron_kernels.backends import tuning
 from megatron_kernels.bench import peers, sizes
-from megatron_kernels.checks.workloads import WORKLOADS
+from megatron_kernels.checks import accuracy, cases
+from megatron_kernels.checks.workloads import WORKLOADS, Dtypes
 from megatron_kernels.cli.main import main
 from megatron_kernels.ops import launch_counts
-from megatron_kernels.runtime import kernel
+from megatron_kernels.runtime import kernel, prebuild
 
+CPU = torch.device("cpu")
+BF16, FP32 = torch.bfloat16, torch.float32
 EMULATED = ["--backend", "cuda-emulated"]
 
 
@@ -75,6 +85,10 @@ def test_a_kernel_that_writes_nothing_fails_the_self_test(run, monkeypatch):
         ("build --backend torch", "compiles nothing"),
         ("bench --backend torch --tune", "compiles nothing"),
         ("bench --peers triton", "valid values are none, eager"),
+        ("bench --minutes 1", "options of --tune"),
+        ("report --minutes nan", "must be a positive number"),
+        ("report --out /dev/null/folder", "Choose another --out"),
+        ("build --arch sm_90 --kernel softmax", "is no kernel of this version"),
         ("bench --mib -1", "positive size"),
         ("bench --plot figure.doc", "must end in .png"),
         ("bench --plot no/such/folder.png", "cannot be written"),
@@ -82,6 +96,86 @@ def test_a_kernel_that_writes_nothing_fails_the_self_test(run, monkeypatch):
 )
 def test_a_bad_option_is_explained(run, words, message):
     assert message in run(*words.split(), status=2)
+
+
+@pytest.mark.parametrize("name", ["layer_norm", "bias_gelu", "bias_dropout_add_rms_norm"])
+def test_the_self_test_has_more_rows_than_a_large_device_takes(
+    run, monkeypatch, fresh_instances, name
+):
+    real_init, real_pack, trips = kernel.Instance.__init__, kernel.Instance.pack, []
+
+    def on_a_large_device(self, *arguments):
+        real_init(self, *arguments)
+        self._resident_blocks = 40
+
+    def pack(self, rows, cols, sums, params):
+        trips.extend([rows / self.resident_rows(cols)] if sums else [])
+        return real_pack(self, rows, cols, sums, params)
+
+    monkeypatch.setattr(kernel.Instance, "__init__", on_a_large_device)
+    monkeypatch.setattr(kernel.Instance, "pack", pack)
+    assert run("test", *EMULATED, "--quick", "--ops", name, "--json")["passed"]
+    assert 2 < min(trips) <= max(trips) < 3
+
+
+def test_a_sum_over_many_rows_that_is_five_percent_off_fails():
+    def fused(dtypes, x, weight, norm_bias):
+        weight = weight * 1
+        weight.register_hook(lambda gradient: 1.05 * gradient)
+        return mk.layer_norm(x, 64, weight, norm_bias)
+
+    faulty = dataclasses.replace(WORKLOADS["layer_norm"], fused=fused)
+    findings = accuracy.check(cases.Case(faulty, (2, 2, 999, 64), Dtypes.all(BF16)), CPU)
+    assert [finding.tensor for finding in findings if not finding.passed] == ["dweight"]
+
+
+def test_a_full_build_has_what_autocast_and_the_forks_call():
+    backend = backends.get_backend("cuda")
+    (target,) = backend.build_targets(["sm_90"])
+    every = cases.every_kernel(WORKLOADS.values(), [BF16, FP32], target, widths=[64])
+    built = set(cases.record(every, backend, target).specs(backend, target))
+
+    def tensor(dtype, *shape):
+        return torch.zeros(*shape, 64, dtype=dtype, requires_grad=True)
+
+    with prebuild.recording(backend, target) as job:
+        for x, parameters, stream in itertools.product([BF16, FP32], repeat=3):
+            rows, bias, residual = tensor(x, 2), tensor(parameters), tensor(stream, 2)
+            outputs = [
+                mk.bias_dropout_add(rows, bias, residual, 0.1),
+                mk.bias_dropout_add(rows, None, residual),
+                mk.layer_norm(rows, 64, bias, bias, out_dtype=stream),
+                mk.rms_norm(rows, 64, bias, out_dtype=stream),
+                mk.bias_gelu(rows, bias),
+                mk.rotary_embedding(rows, bias.detach(), bias.detach()),
+            ]
+            if x == parameters or stream == FP32:  # a fork's norm gives its weight's dtype
+                options = {"weight": bias, "out_dtype": parameters}
+                outputs += mk.bias_dropout_add_rms_norm(rows, bias, residual, 0.1, **options)
+            torch.autograd.backward(outputs, outputs)
+    assert [spec.label for spec in job.specs(backend, target) if spec not in built] == []
+
+
+def test_a_miss_names_a_command_that_builds_it(run, own_cache, monkeypatch):
+    """With a mix of dtypes and a layout that no workload has."""
+    monkeypatch.setenv("MEGATRON_KERNELS_NO_JIT", "1")
+    monkeypatch.setattr(backends.get_backend("hip-emulated"), "_libraries", {})
+    x = torch.ones(3, 65, dtype=BF16)[:, 1:].requires_grad_()
+    bias = torch.zeros(64, dtype=torch.float16)
+
+    def job():
+        with mk.use_backend("hip-emulated"):
+            with mk.ops.prebuilding():
+                mk.bias_gelu(x, bias).sum().backward()
+            return mk.bias_gelu(x, bias)
+
+    with pytest.raises(mk.BuildError, match="builds the 2 that are missing") as miss:
+        job()
+    program, *words = shlex.split(re.search("`(.*)`$", str(miss.value))[1])
+    assert program == "megatron-kernels"
+    run(*words)
+    assert job()[0, 0].item() == pytest.approx(0.841, abs=4e-3)
+    assert os.environ["MEGATRON_KERNELS_NO_JIT"] == "1"
 
 
 def test_what_build_makes_serves_every_width_with_no_compiler(run, own_cache):
@@ -159,10 +253,19 @@ def test_tuning_stores_the_fastest_schedule_that_is_right(run, own_cache, monkey
 
     monkeypatch.setattr("megatron_kernels.bench.tune._time", time)
     monkeypatch.setattr(kernel.Instance, "run", run_unless_fastest)
-    report = run("bench", *EMULATED, "--tune", "--ops", "plain_softmax", "--width", 512, "--json")
+    references = mock.Mock(wraps=accuracy._reference)
+    monkeypatch.setattr(accuracy, "_reference", references)
+    tune = ["bench", *EMULATED, "--tune", "--ops", "plain_softmax", "--width", 512, "--json"]
+    assert len(run(*tune, "--minutes", 1e-9)["left"]) == 2
+    report = run(*tune)
     assert [(t["winner"], list(t["rejected"])) for t in report["tuned"]] == [
         ("resident16x4", ["resident64x1"])
     ] * 2
+    assert references.call_count == 4  # fp64 and eager, once for each kernel
+
+    again = run(*tune)
+    assert (again["tuned"], len(again["already_tuned"])) == ([], 2)
+    assert run(*tune, "--retune")["tuned"] == report["tuned"]
 
     built = run(
         "build", *EMULATED, "--ops", "plain_softmax", "--dtype", "bf16", "--width", 512, "--json"
