@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron_kernels import torch_private
 from megatron_kernels.ops.norm import layer_norm, rms_norm
 from megatron_kernels.ops.softmax import scaled_masked_softmax
 
@@ -29,10 +30,11 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
         return f"scale={self.scale}, causal={self.causal}, dropout_p={self.dropout_p}"
 
 
-class _NormOptions(torch.nn.Module):
+class _NormOptions(torch_private.RestoresParameters):
     """What both norms add to torch's modules, whose arguments and state dicts they keep."""
 
     weight: Any
+    sequence_parallel = False
 
     def __init__(
         self,
@@ -47,10 +49,24 @@ class _NormOptions(torch.nn.Module):
         self.zero_centered = zero_centered  # first, since torch's constructor resets the weight
         self.out_dtype = out_dtype
         self.memory_efficient = memory_efficient
+        self.sequence_parallel = sequence_parallel
         super().__init__(normalized_shape, *args, **kwargs)
-        for parameter in self.parameters():
-            # Megatron sums the gradients of parameters so marked over tensor-parallel ranks.
-            parameter.sequence_parallel = sequence_parallel  # type: ignore[attr-defined]
+
+    def restore_parameters(self) -> None:
+        """Megatron sums the gradients of marked parameters over tensor-parallel ranks.
+
+        torch drops the mark whenever it copies or replaces a parameter.
+        """
+        for parameter in self.parameters(recurse=False):
+            vars(parameter).setdefault("sequence_parallel", self.sequence_parallel)
+
+    def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
+        super().register_parameter(name, param)
+        self.restore_parameters()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.restore_parameters()
 
     def reset_parameters(self) -> None:
         super().reset_parameters()  # type: ignore[misc]

@@ -106,6 +106,29 @@ def _as_plain_tensors(
 no_torch_function = _find("_C._disabled_torch_function_impl", classmethod(_as_plain_tensors))
 
 
+class RestoresParameters(torch.nn.Module):
+    """A module that is told when `to`, `to_empty` and their like may have made new parameters."""
+
+    def restore_parameters(self) -> None:
+        raise NotImplementedError
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        super()._apply(*args, **kwargs)
+        self.restore_parameters()
+        return self
+
+
+def is_symbolic(number: float) -> bool:
+    """While compiling. An older torch cannot say, and then compiles again for each value."""
+    try:
+        from torch.fx.experimental import symbolic_shapes  # slow to import
+    except ImportError:
+        return False
+    if not hasattr(symbolic_shapes, "has_static_value"):
+        return False
+    return not symbolic_shapes.has_static_value(number)
+
+
 def keep_compiled_buffers() -> None:
     """Lets a compiled backward run more than once."""
     try:

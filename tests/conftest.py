@@ -30,6 +30,11 @@ def pytest_addoption(parser):
         choices=list(BACKENDS),
         help="run only the op tests, on this backend",
     )
+    parser.addoption(
+        "--toolchains",
+        action="store_true",
+        help="also run the slow tests that need the vendors' compilers, SYCL or MPI",
+    )
     parser.addoption("--fuzz-seeds", type=int, default=4, help="of 100 calls each")
 
 
@@ -55,7 +60,10 @@ def pytest_collection_modifyitems(config, items):
             for item in items
             if hasattr(item, "callspec") and item.callspec.params.get("backend") in wanted
         ]
+    slow_allowed = config.getoption("--toolchains") or wanted or os.environ.get("CI")
     for item in items:
+        if item.get_closest_marker("toolchain") and not slow_allowed:
+            item.add_marker(pytest.mark.skip(reason="slow: pass --toolchains"))
         for marker, needed, reason in (("gpu", 1, "a GPU"), ("multi_gpu", 2, "two GPUs")):
             if item.get_closest_marker(marker) and gpus < needed:
                 item.add_marker(pytest.mark.skip(reason=f"needs {reason}"))

@@ -26,9 +26,8 @@ struct LogitStats {
 };
 
 struct Extras {
-  float z_loss;               // times the square of the logsumexp is added to the loss
-  float cap, inverse_cap;     // a logit x counts as cap * tanh(x / cap); both 0 for no cap
-  const LogitStats* earlier;  // of other parts, for forward to merge with; or null
+  float z_loss;            // times the square of the logsumexp is added to the loss
+  float cap, inverse_cap;  // a logit x counts as cap * tanh(x / cap); both 0 for no cap
 };
 
 template <int N>
@@ -68,6 +67,7 @@ struct CrossEntropyForward : RowKernel<S> {
     float* loss;  // right once `stats` covers the vocabulary
     LogitStats* stats;
     Extras extras;
+    uint32_t merges;  // `stats` has those of other parts, to combine with; Extended only
   };
 
   MK_DEVICE static void run(const Params& p, typename Group<S>::Shared& shared, int64_t block) {
@@ -106,7 +106,7 @@ struct CrossEntropyForward : RowKernel<S> {
       expected += p.logits.on_target * capped<Extended, 1>({logit}, p.extras)[0];
     }
     LogitStats stats{max, sums[0], expected};
-    if (Extended && p.extras.earlier) stats = merged(p.extras.earlier[row.index], stats);
+    if (Extended && p.merges) stats = merged(p.stats[row.index], stats);
     p.stats[row.index] = stats;
     p.loss[row.index] = target < 0 ? 0 : loss(stats, p.extras);
   }

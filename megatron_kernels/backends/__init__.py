@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 from collections.abc import Iterator
 
 import torch
@@ -46,7 +47,9 @@ _BACKENDS: dict[str, Backend] = {
 BACKEND_NAMES = tuple(_BACKENDS)
 _CHOICES = ("auto", *BACKEND_NAMES)
 
-_override: str | None = None
+_blocks: dict[object, str] = {}  # of `use_backend` that are open, in the order of their entry
+_blocks_lock = threading.Lock()
+_override: str | None = None  # the last one's
 _chosen: dict[tuple[str | None, torch.device], Backend] = {}
 
 
@@ -63,13 +66,20 @@ def selected() -> str:
 
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Overrides MEGATRON_KERNELS_BACKEND in every thread, since backward runs on its own."""
+    """Overrides MEGATRON_KERNELS_BACKEND in every thread, since backward runs on its own.
+
+    Where blocks overlap, the one entered last decides for as long as it is open.
+    """
     global _override
-    previous, _override = _override, settings.choose("the backend", name, _CHOICES)
+    block, name = object(), settings.choose("the backend", name, _CHOICES)
+    with _blocks_lock:
+        _override = _blocks[block] = name
     try:
         yield
     finally:
-        _override = previous
+        with _blocks_lock:
+            del _blocks[block]
+            _override = next(reversed(_blocks.values()), None)
 
 
 def backend_for(tensor_or_device: torch.Tensor | torch.device | str) -> Backend:

@@ -159,13 +159,21 @@ def _dropout_add(norm: str = "") -> Workload:
         parameters = _norm_parameters(make, norm == "rms_norm") if norm else {}
         return {"x": make.x(), "bias": make.parameter(0), "residual": residual, **parameters}
 
+    def normed_dtype(x: Tensor, bias: Tensor, residual: Tensor) -> torch.dtype:
+        """Autocast leaves all but x in fp32."""
+        return bias.dtype if residual.dtype == torch.float32 else x.dtype
+
     def fused(_: Dtypes, x: Tensor, bias: Tensor, residual: Tensor, **parameters: Tensor) -> Any:
-        options = {**parameters, "eps": EPS, "out_dtype": x.dtype} if norm else {}
+        options = (
+            {**parameters, "eps": EPS, "out_dtype": normed_dtype(x, bias, residual)} if norm else {}
+        )
         return getattr(mk, name)(x, bias, residual, DROPOUT_P, **options)
 
     def eager(drop: Drop, x: Tensor, bias: Tensor, residual: Tensor, **parameters: Tensor) -> Any:
         total = (residual + drop(x + bias)).to(residual.dtype)
-        return (_eager_norm(total, **parameters).to(x.dtype), total) if norm else total
+        if not norm:
+            return total
+        return _eager_norm(total, **parameters).to(normed_dtype(x, bias, residual)), total
 
     passes = (4, 5) if norm else (3, 2)
     return Workload(name, name, inputs, fused, eager, passes, "parameters other", drops=True)

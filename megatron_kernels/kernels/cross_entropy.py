@@ -6,7 +6,7 @@ import torch
 
 from megatron_kernels.runtime.indexing import Matrix
 from megatron_kernels.runtime.kernel import Kernel
-from megatron_kernels.runtime.structs import Pointer
+from megatron_kernels.runtime.structs import Pointer, UInt32
 
 
 class Logits(NamedTuple):
@@ -22,7 +22,6 @@ class Extras(NamedTuple):
     z_loss: float
     cap: float
     inverse_cap: float
-    earlier: Pointer
 
 
 class Choices(NamedTuple):
@@ -35,6 +34,7 @@ class ForwardParams(NamedTuple):
     loss: Pointer
     stats: Pointer
     extras: Extras
+    merges: UInt32
 
 
 class BackwardParams(NamedTuple):

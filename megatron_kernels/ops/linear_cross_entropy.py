@@ -136,8 +136,7 @@ class LinearCrossEntropyForward(NamedTuple):
             self.merge(parts, loss, stats)
         else:
             for words, _, logits in self.chunks():
-                earlier = stats if words.start else None
-                logits.launch_forward(launch.another(), loss, stats, earlier)
+                logits.launch_forward(launch.another(), loss, stats, merges=words.start > 0)
 
     def merge(self, parts: Tensor, loss: Tensor, stats: Tensor) -> None:
         stats.copy_(merged(parts).view(stats.shape))

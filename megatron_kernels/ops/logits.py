@@ -51,16 +51,17 @@ class Logits(NamedTuple):
     loss: Loss
 
     def launch_forward(
-        self, launch: Launch, loss: Tensor, stats: Tensor, earlier: Tensor | None = None
+        self, launch: Launch, loss: Tensor, stats: Tensor, merges: bool = False
     ) -> None:
-        """`earlier` has the statistics of other parts, to merge with. It may be `stats` itself."""
+        """With `merges`, `stats` already has those of other parts, and gains this one's."""
         params = kernels.ForwardParams(
             logits=self._params(launch),
             loss=launch.values(loss),
             stats=launch.values(stats),
-            extras=self._extras(launch, earlier),
+            extras=self._extras(),
+            merges=merges,
         )
-        choices, rows, cols = self._choices(earlier), self.target.numel(), self.x.shape[-1]
+        choices, rows, cols = self._choices(merges), self.target.numel(), self.x.shape[-1]
         launch.run(kernels.FORWARD, choices, params, table="cross_entropy", rows=rows, cols=cols)
 
     def launch_backward(self, launch: Launch, dloss: Tensor, stats: Tensor, dx: Tensor) -> None:
@@ -70,7 +71,7 @@ class Logits(NamedTuple):
             dloss=launch.values(dloss),
             stats=launch.values(stats),
             dx=launch.rows(dx),
-            extras=self._extras(launch),
+            extras=self._extras(),
         )
         choices, rows, cols = self._choices(), self.target.numel(), self.x.shape[-1]
         launch.run(kernels.BACKWARD, choices, params, table="one_input", rows=rows, cols=cols)
@@ -93,8 +94,8 @@ class Logits(NamedTuple):
             dx = dx * (1 - (x / cap).square())
         return dx.masked_fill(self.target[..., None] < 0, 0)
 
-    def _choices(self, earlier: Tensor | None = None) -> kernels.Choices:
-        extended = self.loss.z_loss != 0 or self.loss.soft_cap != NO_CAP or earlier is not None
+    def _choices(self, merges: bool = False) -> kernels.Choices:
+        extended = self.loss.z_loss != 0 or self.loss.soft_cap != NO_CAP or merges
         return kernels.Choices(x=self.x.dtype, extended=extended)
 
     def _params(self, launch: Launch) -> kernels.Logits:
@@ -107,13 +108,12 @@ class Logits(NamedTuple):
             on_each=self.loss.label_smoothing / self.vocabulary,
         )
 
-    def _extras(self, launch: Launch, earlier: Tensor | None = None) -> kernels.Extras:
+    def _extras(self) -> kernels.Extras:
         cap = self.loss.soft_cap
         return kernels.Extras(
             z_loss=self.loss.z_loss,
             cap=cap,
             inverse_cap=0.0 if cap == NO_CAP else 1 / cap,
-            earlier=launch.values(earlier),
         )
 
     def _capped(self) -> Tensor:

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from megatron_kernels.runtime import traced
+
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 FP32_MAX = 3.4028234663852886e38
 
@@ -53,6 +55,8 @@ def check_broadcasts(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
 
 
 def check_range(name: str, value: float, low: float, high: float = FP32_MAX) -> None:
+    if traced.is_unknown(value):
+        return  # the op checks it when it runs
     if not isinstance(value, (float, int, numbers.Real, torch.SymFloat, torch.SymInt)):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     if not low <= value <= high:

@@ -40,6 +40,14 @@ class Gradient:
                     kept[slot] = grad
         return tuple(kept)
 
+    def register(self, op: Any, make_call: Callable[..., Any], library: Any) -> None:
+        """By torch's public route, which costs more for each call than `function`."""
+
+        def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+            self.save(ctx, make_call(*inputs), output)
+
+        torch.library.register_autograd(op, self.backward, setup_context=save, lib=library)
+
     def function(self, run: Callable[[Any], Any]) -> Any:
         """An autograd.Function around `run`, which computes a call's results."""
         call_type, save = self._call_type, self.save

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_kernels.runtime import prebuild
+from megatron_kernels.runtime import prebuild, traced
 from megatron_kernels.runtime.arguments import check_like, check_range
 from megatron_kernels.runtime.launch import Launch
 from megatron_kernels.runtime.structs import Pointer, UInt32
@@ -26,7 +26,7 @@ def draw_seed(name: str, p: float, device: torch.device) -> Tensor | None:
     They stay on the device, so that a replayed CUDA graph draws new ones.
     """
     check_range(name, p, 0, 1)
-    if p == 0:
+    if not traced.is_unknown(p) and p == 0:
         return None
     if not torch.compiler.is_compiling() and prebuild.state.recording is not None:
         return torch.zeros(2, dtype=torch.int64, device=device)
@@ -36,7 +36,7 @@ def draw_seed(name: str, p: float, device: torch.device) -> Tensor | None:
 def check(p: float, seed: Tensor | None) -> None:
     check_range("p", p, 0, 1)
     check_like("seed", seed, (2,), torch.int64)
-    if p > 0 and seed is None:
+    if seed is None and not traced.is_unknown(p) and p > 0:
         raise ValueError(f"p is {p}, so seed must be a tensor and not None")
 
 
@@ -75,4 +75,5 @@ def _threshold(p: float) -> int:
 
 
 def _keep_scale(p: float) -> float:
-    return 1 / (1 - p) if p < 1 else 0.0
+    """For the rate as it is rounded, so that the mean is kept."""
+    return _LEVELS / (_LEVELS - _threshold(p)) if p < 1 else 0.0

@@ -197,7 +197,9 @@ class Instance:
         self._resident_blocks = resident.value
 
     def resident_rows(self, cols: int) -> int:
-        """The rows of this width that the device works on at once."""
+        """The rows of this width that a kernel with sums takes in one trip; 0 for any other."""
+        if not self._partials_word:
+            return 0
         return self._resident_stripes(self._tiles(cols)) * self._groups
 
     def pack(

@@ -29,7 +29,7 @@ from torch import Tensor
 
 from megatron_kernels import torch_private
 from megatron_kernels.backends import backend_for
-from megatron_kernels.runtime import prebuild, replay
+from megatron_kernels.runtime import prebuild, replay, traced
 from megatron_kernels.runtime.arguments import check_storage
 from megatron_kernels.runtime.autograd import Gradient
 from megatron_kernels.runtime.kernel import replays
@@ -69,12 +69,16 @@ _KINDS: dict[object, _Kind] = {
 def define(call_type: Callable[Arguments, Call[Results]]) -> Callable[Arguments, Results]:
     """Registers the op, and returns the function that calls it, with the class's arguments."""
     operator = _Operator(call_type)
-    op, call_eagerly = operator.op, operator.call_eagerly
+    op, dynamic_op, call_eagerly = operator.op, operator.dynamic_op, operator.call_eagerly
+    fields, float_fields = operator.fields, operator.float_fields
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return op(*args, **kwargs)
-        return call_eagerly(call_type(*args, **kwargs))
+        if not torch.compiler.is_compiling():
+            return call_eagerly(call_type(*args, **kwargs))
+        given = {**dict(zip(fields, args, strict=False)), **kwargs}
+        if any(traced.may_change(given.get(field)) for field in float_fields):
+            return dynamic_op(*traced.with_tensors(call_type(*args, **kwargs), float_fields))
+        return op(*args, **kwargs)
 
     return call
 
@@ -88,38 +92,76 @@ class _Operator:
         self._accepted = [kind.accepted for kind in self._kinds.values()]
         self._tensor_slots = [i for i, types in enumerate(self._accepted) if Tensor in types]
 
+        self.fields = tuple(self._kinds)
+        self.float_fields = tuple(f for f, kind in self._kinds.items() if kind is _KINDS[float])
+
         name = re.sub("(?<=.)(?=[A-Z])", "_", call_type.__name__).lower()
-        full_name = f"{NAMESPACE}::{name}"
-        _library.define(name + self._schema())
-        self.op = getattr(getattr(torch.ops, NAMESPACE), name).default
-        _library.impl(name, self.execute, "CompositeExplicitAutograd")
-        torch.library.register_fake(full_name, self.fake, lib=_library)
+        self._gradient = Gradient(call_type, f"{NAMESPACE}::{name}")
+        self.op = self._define(name)
+        self.dynamic_op: Any = (
+            self._define_dynamic(f"{name}_dynamic") if self.float_fields else None
+        )
 
-        gradient = Gradient(call_type, full_name)
-        if torch_private.has_shortcuts:
-            self._function = gradient.function(self.run)
-            self._apply = torch_private.bare_apply(self._function)
-            _library.impl(name, self._function.apply, "Autograd")
-        else:
-
-            def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-                gradient.save(ctx, call_type(*inputs), output)
-
-            torch.library.register_autograd(
-                full_name, gradient.backward, setup_context=save, lib=_library
-            )
-
-    def _schema(self) -> str:
+    def _define(self, name: str) -> Any:
         defaults = self._call_type._field_defaults
         parameters = [
             f"{kind.in_schema} {field}" + (f"={defaults[field]}" if field in defaults else "")
             for field, kind in self._kinds.items()
         ]
-        results = len(typing.get_args(self._call_type.outputs.__annotations__["return"])) or 1
-        return f"({', '.join(parameters)}) -> ({', '.join(['Tensor'] * results)})"
+        op = self._register(name, parameters, self.execute, self._call_type)
+        if torch_private.has_shortcuts:
+            self._function = self._gradient.function(self.run)
+            self._apply = torch_private.bare_apply(self._function)
+            _library.impl(name, self._function.apply, "Autograd")
+        else:
+            self._gradient.register(op, self._call_type, _library)
+        return op
+
+    def _define_dynamic(self, name: str) -> Any:
+        """The same op, with a tensor for each float. See traced.py."""
+        parameters = [
+            f"{'Tensor' if field in self.float_fields else kind.in_schema} {field}"
+            for field, kind in self._kinds.items()
+        ]
+
+        def with_floats_as(convert: Callable[[Tensor], Any], args: tuple[Any, ...]) -> Any:
+            call = self._call_type(*args)
+            return call._replace(**{f: convert(getattr(call, f)) for f in self.float_fields})
+
+        def execute(*args: Any) -> Any:
+            return self.execute(*with_floats_as(float, args))
+
+        def make_call(*args: Any) -> Any:
+            return with_floats_as(traced.Number, args)
+
+        op = self._register(name, parameters, execute, make_call, traced.TAGS)
+        self._gradient.register(op, make_call, _library)
+        return op
+
+    def _register(
+        self,
+        name: str,
+        parameters: list[str],
+        execute: Callable[..., Any],
+        make_call: Callable[..., Any],
+        tags: tuple[Any, ...] = (),
+    ) -> Any:
+        def fake(*args: Any) -> Any:
+            call = make_call(*args)
+            self.check(call)
+            return call.outputs()
+
+        count = len(typing.get_args(self._call_type.outputs.__annotations__["return"])) or 1
+        results = ", ".join(["Tensor"] * count)
+        _library.define(f"{name}({', '.join(parameters)}) -> ({results})", tags=tags)
+        _library.impl(name, execute, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"{NAMESPACE}::{name}", fake, lib=_library)
+        return getattr(getattr(torch.ops, NAMESPACE), name).default
 
     def call_eagerly(self, call: Any) -> Any:
         if not all(map(isinstance, call, self._accepted)):
+            if any(isinstance(value, traced.Number) for value in call):  # in dynamic_op's backward
+                return self.dynamic_op(*traced.with_tensors(call, self.float_fields))
             for value, (field, kind) in zip(call, self._kinds.items(), strict=True):
                 if not isinstance(value, kind.accepted):
                     found = type(value).__name__
@@ -141,11 +183,6 @@ class _Operator:
                 return repeat(call)
         with torch_private.below_autograd():
             return self.op(*call)
-
-    def fake(self, *args: Any) -> Any:
-        call = self._call_type(*args)
-        self.check(call)
-        return call.outputs()
 
     def execute(self, *args: Any) -> Any:
         call = self._call_type(*args)

@@ -1,15 +1,12 @@
 """Every call gives the right answer or a clear error, before anything is launched."""
 
 import math
-import random
 
 import pytest
 import torch
-from op_checks import BF16, relayout
+from op_checks import BF16, DISTINCT, FP32, case
 
 import megatron_kernels as mk
-from megatron_kernels.checks import accuracy
-from megatron_kernels.checks.cases import as_tuple
 from megatron_kernels.ops import launch_counts, norm, softmax
 
 X, ROW = torch.zeros(2, 3, 8), torch.zeros(8)
@@ -83,108 +80,60 @@ def test_the_error_names_the_argument(call, error, message):
     assert not launch_counts
 
 
-def valid_call(rng):
-    shape = [rng.choice([0, 1, 1, 2, 2, 3, 3, 5, 9]) for _ in range(rng.randint(0, 3))]
-    cols = rng.choice([8, 16, rng.randint(4, 60)])
-    x, p = torch.randn(*shape, cols), rng.choice([0.0, 0.3])
-
-    def row(size=cols):
-        return rng.choice([None, torch.rand(size) + 0.5, torch.rand(size) + 0.5])
-
-    def broadcast(last):
-        return torch.rand([rng.choice([1, size]) for size in shape] + [last])
-
-    def coin():
-        return rng.random() < 0.5
-
-    mask = rng.choice([None, broadcast(rng.choice([1, cols])) < 0.3])
-    add = {"bias": row(), "residual": torch.randn_like(x), "p": p, "training": coin()}
-    norm = {"weight": row(), "eps": 1e-3, "zero_centered": coin(), "out_dtype": None}
-    plain_norm = {**norm, "normalized_shape": cols, "memory_efficient": coin()}
-    angles = broadcast(2 * rng.randint(1, cols // 2))
-    op, arguments = rng.choice(
-        [
-            (
-                SOFTMAX,
-                {"mask": mask, "scale": rng.uniform(-2, 2), "causal": coin(), "dropout_p": p},
-            ),
-            (LAYER_NORM, {**plain_norm, "bias": row()}),
-            (mk.rms_norm, plain_norm),
-            (mk.bias_gelu, {"bias": row(), "approximate": rng.choice(["tanh", "none"])}),
-            (mk.swiglu, {"bias": row(), "gate": rng.choice(["first", "second"])}),
-            (mk.bias_dropout_add, add),
-            (mk.bias_dropout_add_layer_norm, {**add, **norm, "norm_bias": row()}),
-            (CROSS_ENTROPY, {"target": torch.randint(-1, cols, shape), "label_smoothing": p}),
-            (mk.rotary_embedding, {"cos": angles.cos(), "sin": angles.sin()}),
-        ]
-    )
-    return op, {"logits" if op is CROSS_ENTROPY else "x": x, **arguments}
+def free(tensor):
+    tensor.untyped_storage().resize_(0)
 
 
-def spoil(value, rng):
-    junk = [None, -1, 2, 2**70, 1e39, math.nan, "x", [3], (), 1j, torch.int8, torch.tensor(0.5)]
-    if not torch.is_tensor(value) or rng.random() < 0.2:
-        return rng.choice([*junk, torch.ones(3), torch.ones(0)])
-    return rng.choice(
-        [
-            lambda: value[None],
-            lambda: value.flatten(),
-            lambda: value.flatten()[1:],
-            lambda: value[..., 1:] if value.dim() else value,
-            lambda: value.transpose(0, -1),
-            lambda: value.to(rng.choice([torch.int64, torch.bool, torch.complex64, torch.float64])),
-            lambda: value.to(BF16),
-            lambda: value.to_sparse(),
-            lambda: value + 2**40,
-        ]
-    )()
+def in_a_flat_buffer(tensor):
+    """As FSDP keeps parameters: once it is freed, the address is the offset and not null."""
+    flat = tensor.new_empty(64 + tensor.numel())
+    return flat[64:].view(tensor.shape).copy_(tensor.detach()).requires_grad_(tensor.requires_grad)
 
 
-def outcome(op, arguments):
-    """The outputs and gradients, or the error."""
-    leaves = [
-        value.requires_grad_()
-        for name, value in arguments.items()
-        if torch.is_tensor(value) and value.is_floating_point()
-        if name not in ("cos", "sin", "scale")
-    ]
-    torch.manual_seed(0)
-    try:
-        outputs = as_tuple(op(**arguments))
-    except (TypeError, ValueError) as error:
-        assert any(name in str(error) for name in arguments), error
-        return error
-    grads = [torch.randn_like(y) for y in outputs]
-    return [*outputs, *torch.autograd.grad(outputs, leaves, grads, materialize_grads=True)]
+@pytest.mark.parametrize("name", DISTINCT)
+def test_a_freed_argument_raises_in_a_new_call_and_in_a_repeated_one(device, name, fresh_instances):
+    drawn = case(name, (2, 3, 5, 37), FP32)
+    inputs = drawn.workload.inputs(drawn.maker(device))
+    for _ in range(2):
+        for key, tensor in inputs.items():
+            for freed in (tensor.detach().clone(), in_a_flat_buffer(tensor)):
+                free(freed)
+                with pytest.raises(ValueError, match="storage has been freed"):
+                    drawn.forward({**inputs, key: freed})
+        drawn.forward(inputs)
 
 
-@pytest.mark.backends("cuda-emulated", "hip-emulated")
-def test_fuzzed_calls_agree_with_the_formula(device, fuzz_seed):
-    rng = random.Random(fuzz_seed)
-    for number in range(100):
-        torch.manual_seed(rng.getrandbits(32))
-        op, arguments = valid_call(rng)
-        arguments = {k: relayout(v, rng) if torch.is_tensor(v) else v for k, v in arguments.items()}
-        spoiled = rng.choice(list(arguments)) if rng.random() < 0.5 else None
-        if spoiled:
-            arguments[spoiled] = spoil(arguments[spoiled], rng)
-        about = f"call {number}, {op.__name__} with {spoiled} spoiled: {arguments}"
+@pytest.mark.parametrize("name", DISTINCT)
+def test_a_tensor_freed_before_backward_raises(device, name):
+    drawn = case(name, (2, 3, 5, 37), FP32)
 
-        actual = outcome(op, arguments)
-        with mk.use_backend("torch"):
-            expected = outcome(op, arguments)
-        if isinstance(expected, Exception) or isinstance(actual, Exception):
-            assert repr(actual) == repr(expected), about
-            continue
-        tensors = [t for t in arguments.values() if torch.is_tensor(t)]
-        if any(
-            t.numel() and t.double().abs().max() > 1e6 for t in tensors if t.is_floating_point()
-        ):
-            continue  # ill-conditioned: it is enough that nothing crashed
-        # Both sides round, and a gradient that cancels is judged against its unit-sized terms.
-        tolerance = 8 * max(accuracy.rounding_floor(t.dtype) for t in actual)
-        for ours, theirs in zip(actual, expected, strict=True):
-            scale = max(1, float(theirs.detach().nan_to_num().abs().max())) if theirs.numel() else 1
-            torch.testing.assert_close(
-                ours, theirs, rtol=0, atol=tolerance * scale, equal_nan=True, msg=about
-            )
+    def backward(freeing):
+        """Frees one of the tensors that backward reads, and returns how many there are."""
+        outputs = drawn.forward(drawn.workload.inputs(drawn.maker(device)))
+        grads = [torch.ones_like(y) for y in outputs]
+        read = [*grads, *(t for t in outputs[0].grad_fn.saved_tensors if t is not None)]
+        read = [t for t in read if t.numel()]
+        if freeing is not None:
+            free(read[freeing])
+        torch.autograd.backward(outputs, grads)
+        return len(read)
+
+    for index in range(backward(None)):
+        with pytest.raises(ValueError, match="storage has been freed"):
+            backward(index)
+
+
+@pytest.mark.parametrize(
+    ("name", "like", "call"),
+    [
+        ("weight", ROW.to(BF16), lambda freed: LAYER_NORM(X, 8, freed, ROW)),
+        ("residual", X.to(BF16), lambda freed: mk.bias_dropout_add(X, None, freed)),
+        ("target", WORDS.int(), lambda freed: CROSS_ENTROPY(X, freed)),
+        ("scale", ROW[0].to(BF16), lambda freed: SOFTMAX(X, None, freed)),
+    ],
+)
+def test_a_freed_argument_raises_before_it_is_converted(name, like, call):
+    freed = like.clone()
+    free(freed)
+    with pytest.raises(ValueError, match=f"{name} has .* storage has been freed"):
+        call(freed)

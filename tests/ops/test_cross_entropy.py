@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from op_checks import BF16, assert_accurate, assert_rounds_to, case, quick_builds
+from torch.distributed._tensor import DTensor
+from torch.distributed.device_mesh import init_device_mesh
 
 import megatron_kernels as mk
 from megatron_kernels.ops import launch_counts
@@ -134,6 +136,9 @@ def run_shard(rank, folder):
     for backend in ("torch", "cuda-emulated"):
         with mk.use_backend(backend):
             check_linear_shard(rank)
+    mesh = init_device_mesh("cpu", (2,))
+    with pytest.raises(NotImplementedError, match="sharding strategy"):
+        cross_entropy(*(DTensor.from_local(t, mesh) for t in (logits, target)))
     dist.destroy_process_group()
 
 

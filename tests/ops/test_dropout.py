@@ -66,12 +66,20 @@ def test_the_bits_depend_on_nothing_but_the_seed_and_position(device):
         assert torch.equal(y.cpu().flatten() != 0, expected != 0)
 
 
-@pytest.mark.parametrize("p", [0.001, 0.1, 0.5, 0.9])
+@pytest.mark.parametrize("p", [0.001, 0.1, 0.5, 0.9, 0.99999])
 def test_the_keep_rate_and_scale(device, p):
     x = torch.ones(256, 1024, device=device)
     y = mk.bias_dropout_add(x, None, torch.zeros_like(x), p)
-    assert abs((y == 0).float().mean() - p) < 5 * (p * (1 - p) / x.numel()) ** 0.5
-    assert_rounds_to(y[y != 0], 1 / (1 - p))
+    rate = round(p * 2**16) / 2**16
+    assert abs((y == 0).float().mean() - rate) < 5 * (rate * (1 - rate) / x.numel()) ** 0.5
+    assert y.any()
+    assert_rounds_to(y[y != 0], 1 / (1 - rate))
+
+
+@pytest.mark.parametrize("p", [1e-6, 0.1, 0.9999, 0.99999, 0.9999999])
+def test_the_mean_over_all_bits_is_kept(p):
+    kept_share = (torch.arange(2**16) >= dropout._threshold(p)).double().mean()
+    assert kept_share * dropout._keep_scale(p) == pytest.approx(1, abs=1e-12)
 
 
 def test_everything_or_nothing_is_dropped(device):

@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import pytest
 import torch
 from op_checks import BF16, assert_rounds_to
@@ -40,3 +43,32 @@ def test_softmax_drops_only_in_training(device):
     assert (module(x) == 0).sum() > (plain == 0).sum()
     assert torch.equal(module.eval()(x), plain)
     assert not module.state_dict()
+
+
+def assigned(norm):
+    norm.load_state_dict({name: t.clone() for name, t in norm.state_dict().items()}, assign=True)
+    return norm
+
+
+@both_norms
+@pytest.mark.parametrize("marked", [True, False])
+@pytest.mark.parametrize(
+    "remake",
+    [
+        copy.deepcopy,
+        lambda norm: pickle.loads(pickle.dumps(norm)),
+        lambda norm: torch.nn.Sequential(norm).to("meta").to_empty(device="cpu")[0],
+        lambda norm: norm.bfloat16(),
+        assigned,
+    ],
+    ids=["deepcopy", "pickle", "to_empty", "to", "assign"],
+)
+def test_new_parameters_keep_the_sequence_parallel_mark(kind, marked, remake):
+    norm = remake(getattr(mk.nn, kind)(8, sequence_parallel=marked))
+    assert {parameter.sequence_parallel for parameter in norm.parameters()} == {marked}
+
+
+def test_a_mark_set_by_hand_is_left_alone():
+    norm = mk.nn.LayerNorm(8)
+    norm.weight.sequence_parallel = True
+    assert norm.half().weight.sequence_parallel

@@ -1,5 +1,8 @@
 """A repeated call takes a shorter way, which must not show in its result."""
 
+import os
+from unittest import mock
+
 import pytest
 import torch
 from op_checks import DISTINCT, FP32, assert_accurate, case, one_kernel_backend
@@ -53,3 +56,15 @@ def test_changing_shapes_do_not_fill_memory(device, monkeypatch):
     for rows in range(1, 20):
         norm(torch.ones(rows, 64, device=device))
         assert 0 < len(kernel.replays) <= 5
+
+
+def test_a_new_width_loads_nothing_and_reads_no_file(device):
+    def decode(widths):
+        for keys in widths:
+            mk.scaled_masked_softmax(torch.zeros(1, keys, device=device))
+
+    decode([15, 16])
+    with mock.patch.object(os, "stat", wraps=os.stat) as stat:
+        decode(range(17, 129))
+    assert len(kernel.instances) == 2
+    assert not stat.called

@@ -147,6 +147,26 @@ def test_any_scale(device, scale):
         assert_rounds_to(dx, exact_dx)
 
 
+@pytest.mark.parametrize("on_device", [False, True])
+@pytest.mark.parametrize(
+    ("scale", "row", "expected"),
+    [
+        (-1, [math.inf, 0, 0], [0, 0.5, 0.5]),
+        (-1, [math.inf] * 3, [0, 0, 0]),
+        (-1, [-math.inf, 0, 0], [math.nan] * 3),
+        (0, [math.inf, 0, 0], [math.nan] * 3),
+        (0, [-math.inf] * 3, [math.nan] * 3),
+    ],
+    ids=str,
+)
+def test_infinities_count_as_they_are_once_scaled(device, scale, row, expected, on_device):
+    x = torch.tensor([*row, math.inf], device=device)
+    hidden = torch.arange(4, device=device) == 3
+    y, dx = both_ways(x, hidden, torch.tensor(scale, device=device) if on_device else scale)
+    assert y.tolist() == pytest.approx([*expected, 0], nan_ok=True)
+    assert torch.equal(dx.isnan(), y.isnan())
+
+
 def test_scaling_does_not_overflow(device):
     x = torch.tensor([3e38, 3e38, -3e38], device=device)
     assert softmax(x, scale=100.0).tolist() == [0.5, 0.5, 0]

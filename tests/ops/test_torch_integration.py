@@ -1,5 +1,9 @@
 """The ops under torch's own machinery."""
 
+import io
+import threading
+
+import numpy as np
 import pytest
 import torch
 import torch._dynamo.testing
@@ -65,6 +69,46 @@ def test_one_compiled_graph_serves_every_shape(device, name):
         assert all(map(torch.equal, both_ways(compiled, inputs), both_ways(forward, inputs)))
         counts.append(graphs.frame_count)
     assert counts[0] == counts[1] > 0
+
+
+WITH_A_FLOAT = {
+    "scale and dropout_p": lambda x, f: mk.scaled_masked_softmax(x, None, f, dropout_p=f),
+    "eps": lambda x, f: mk.layer_norm(x, 37, eps=f),
+    "p": lambda x, f: mk.bias_dropout_add(x, None, 2 * x, f),
+    "p and eps": lambda x, f: mk.bias_dropout_add_rms_norm(x, None, 2 * x, f, eps=f)[0],
+    "losses": lambda x, f: mk.vocab_parallel_cross_entropy(
+        x, (x[:, 0] > 0).long(), f, z_loss=f, soft_cap=f
+    ),
+    "linear": lambda x, f: mk.linear_cross_entropy(x, 2 * x, (x[:, 0] > 0).long(), f, z_loss=f),
+}
+
+
+@one_kernel_backend
+@pytest.mark.parametrize(
+    ("name", "kind", "compiler"),
+    [
+        *((name, float, "aot_eager") for name in WITH_A_FLOAT),
+        ("scale and dropout_p", np.float64, "aot_eager"),
+        ("p and eps", np.float32, "eager"),
+        ("eps", float, "inductor"),
+    ],
+)
+def test_one_compiled_graph_serves_every_float(device, name, kind, compiler):
+    if kind is float and not hasattr(torch.fx.experimental.symbolic_shapes, "has_static_value"):
+        pytest.skip("this torch compiles again for each float")
+    torch.compiler.reset()
+    graphs = torch._dynamo.testing.CompileCounterWithBackend(compiler)
+    compiled = torch.compile(WITH_A_FLOAT[name], backend=graphs, fullgraph=True, dynamic=True)
+    inputs = {"x": torch.randn(5, 37, device=device, requires_grad=True)}
+    for value in (kind(step / 16) for step in range(1, 13)):
+        ours, eager = (
+            both_ways(lambda inputs, f=function, v=value: (f(inputs["x"], v),), inputs)
+            for function in (compiled, WITH_A_FLOAT[name])
+        )
+        assert all(map(torch.equal, ours, eager))
+    assert graphs.frame_count <= 2
+    with pytest.raises(Exception, match="must be from"):
+        compiled(inputs["x"], kind(-0.5))
 
 
 @one_kernel_backend
@@ -158,3 +202,29 @@ def test_prebuilding_compiles_what_a_step_needs_and_does_nothing_else(
     assert len(list(tmp_path.rglob("*.so"))) == 2
     assert torch.equal(torch.get_rng_state(), state)
     assert not ops.launch_counts
+
+
+def test_use_backend_blocks_may_end_in_any_order():
+    entered, may_leave = threading.Event(), threading.Event()
+
+    def second_block():
+        with mk.use_backend("hip-emulated"):
+            entered.set()
+            may_leave.wait(60)
+
+    before, thread = mk.backend_for(CPU), threading.Thread(target=second_block)
+    with mk.use_backend("cuda-emulated"):
+        thread.start()
+        assert entered.wait(60)
+    meanwhile = mk.backend_for(CPU)
+    may_leave.set()
+    thread.join(60)
+    assert meanwhile.name == "hip-emulated"
+    assert mk.backend_for(CPU) is before
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_traced_module_cannot_be_saved():
+    traced = torch.jit.trace(mk.nn.LayerNorm(8), torch.randn(3, 8), check_trace=False)
+    with pytest.raises(RuntimeError, match="Could not export Python function call"):
+        torch.jit.save(traced, io.BytesIO())
