@@ -95,6 +95,7 @@ struct ActivationForward : RowKernel<S> {
     const Row<S> row = Group<S>(p.grid, shared, block).own_row();
     const Halves<T, S, Gated> x(row, p.in.x[row.index], p.in.starts);
     const Halves<P, S, Gated> bias(row, p.in.bias, p.in.starts, p.in.bias);
+    await_loads();
     row.each([&](auto slot) MK_INLINE {
       auto y = (x(0, slot) + bias(0, slot)).map([](float a) MK_INLINE { return F::at(a).value; });
       if constexpr (Gated) y = y * (x(1, slot) + bias(1, slot));

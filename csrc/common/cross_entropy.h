@@ -157,6 +157,7 @@ struct CrossEntropyBackward : RowKernel<S> {
       inverse *= 1 + 2 * p.extras.z_loss * (stats.max + natural_log(stats.sum));
     }
 
+    await_loads();
     row.each([&](auto slot) MK_INLINE {
       Values dx = Values::all(0);
       if (target >= 0) {

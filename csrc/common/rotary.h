@@ -20,10 +20,13 @@ struct Head {
   MK_DEVICE void rotate(const Row<S>& row, int64_t head_cols) const {
     const int64_t half = row.cols;
     row.each([&](auto slot) MK_INLINE {
-      const auto get = [&](const auto* data) MK_INLINE { return row.load(data, slot).floats(); };
-      const auto a = get(x), b = get(x + half);
-      const auto cos_a = get(cos), cos_b = get(cos + half);
-      const auto sin_a = get(sin), sin_b = get(sin + half);
+      const Pack<T, S::width> halves[] = {row.load(x, slot), row.load(x + half, slot)};
+      const Pack<A, S::width> cosines[] = {row.load(cos, slot), row.load(cos + half, slot)};
+      const Pack<A, S::width> sines[] = {row.load(sin, slot), row.load(sin + half, slot)};
+      await_loads();  // and `floats_again` keeps the unpacking below it
+      const auto a = halves[0].floats_again(), b = halves[1].floats_again();
+      const auto cos_a = cosines[0].floats_again(), cos_b = cosines[1].floats_again();
+      const auto sin_a = sines[0].floats_again(), sin_b = sines[1].floats_again();
       row.store(y, slot, Transposed ? a * cos_a + b * sin_b : a * cos_a - b * sin_a);
       row.store(y + half, slot, Transposed ? b * cos_b - a * sin_a : b * cos_b + a * sin_b);
     });
