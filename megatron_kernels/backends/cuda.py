@@ -20,7 +20,7 @@ _SHARED_KIB = {
     **{90: 227, 100: 227, 101: 227, 103: 227, 110: 227, 120: 99, 121: 99},
 }
 # Unless nvvm and crt are named, pip takes their newest releases, whose output ptxas refuses.
-_WHEELS = "nvcc,nvvm,crt,cccl,cudart"
+_WHEELS = ("nvidia-cuda-nvcc", "nvidia-nvvm", "nvidia-cuda-crt", "nvidia-cuda-cccl")
 # The names that TORCH_CUDA_ARCH_LIST accepts.
 _FAMILIES = {
     "pascal": (60, 61),
@@ -184,7 +184,5 @@ def _how_to_get_nvcc() -> str:
             f"Install a CUDA {version} toolkit, or load its module, and set CUDA_HOME. "
             "pip has nvcc only for a torch that is built for CUDA 13 or later"
         )
-    return (
-        f"Run `pip install 'cuda-toolkit[{_WHEELS}]=={version}.*'`, "
-        "or set CUDA_HOME to a CUDA toolkit"
-    )
+    wheels = " ".join(f"'{wheel}=={version}.*'" for wheel in _WHEELS)
+    return f"Run `pip install {wheels}`, or set CUDA_HOME to a CUDA toolkit"

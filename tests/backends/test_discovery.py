@@ -3,6 +3,7 @@
 import ast
 import pwd
 import re
+import shlex
 import sys
 from pathlib import Path
 
@@ -145,13 +146,22 @@ def test_no_compiler_at_all(tiny_backend, name, arch, remedy):
 @pytest.mark.parametrize(
     ("cuda", "advice"),
     [
-        ("13.2", "pip install 'cuda-toolkit[nvcc,nvvm,crt,cccl,cudart]==13.2.*'"),
+        ("13.2", "pip install 'nvidia-cuda-nvcc==13.2.*' 'nvidia-nvvm==13.2.*'"),
         ("12.8", "Install a CUDA 12.8 toolkit"),
     ],
 )
 def test_the_advice_for_nvcc_fits_the_torch(torch_build, cuda, advice):
     torch_build(cuda=cuda)
     with pytest.raises(BuildError, match=re.escape(advice)):
+        compiler("cuda")
+
+
+def test_the_nvcc_extra_is_that_advice(torch_build):
+    tomllib = pytest.importorskip("tomllib")
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    command = f"`pip install {shlex.join(project['optional-dependencies']['nvcc'])}`"
+    torch_build(cuda="13.0")
+    with pytest.raises(BuildError, match=re.escape(command)):
         compiler("cuda")
 
 
