@@ -1,4 +1,4 @@
-"""All knowledge of Megatron's forks and apex. Each module lists its own patches in PATCHES."""
+"""All knowledge of Megatron's forks and apex. docs/megatron.md says how to add to it."""
 
 import sys
 from collections.abc import Iterable
@@ -7,63 +7,58 @@ from types import ModuleType
 
 from megatron_kernels import settings
 from megatron_kernels.errors import MegatronKernelsError
-from megatron_kernels.megatron import fixes, patching, stand_ins, startup, usage
-from megatron_kernels.megatron.fusions import (
-    activations,
-    attention,
-    cross_entropy,
-    dropout_add,
-    norms,
-    rotary,
-    softmax,
-)
+from megatron_kernels.megatron import fixes, patching, stand_ins, startup
+from megatron_kernels.megatron.fixes import attention, positions, rope
+from megatron_kernels.megatron.fusions import FUSIONS
 from megatron_kernels.megatron.patching import Patch, StandIn, importing, record
 
 __all__ = ["NAMES", "install"]
 
 DISABLE = "MEGATRON_KERNELS_DISABLE"
 ENABLE = "MEGATRON_KERNELS_ENABLE"
+TRUST = "MEGATRON_KERNELS_TRUST"
 
-# Patches of one module are applied in this order.
+# Patches of one module are applied in this order, and a later one wraps an earlier one.
 _PATCHES: tuple[Patch | StandIn, ...] = (
-    *softmax.PATCHES,
-    *norms.PATCHES,
-    *activations.PATCHES,
-    *dropout_add.PATCHES,
-    *cross_entropy.PATCHES,
-    *rotary.PATCHES,
     *attention.PATCHES,
+    *rope.PATCHES,
+    *positions.PATCHES,
+    *(patch for fusion in FUSIONS for patch in fusion.patches),
     *stand_ins.PATCHES,
     *fixes.PATCHES,
     *startup.PATCHES,
 )
-NAMES = tuple(dict.fromkeys(patch.name for patch in _PATCHES))
-OPT_IN = ("sdpa", "rope-angles", "adamw-on-resume")
-_ALL_KERNELS = "kernels"
+NAMES = tuple(dict.fromkeys([*(f.name for f in FUSIONS), *(patch.name for patch in _PATCHES)]))
+OPT_IN = (*(f.name for f in FUSIONS if f.opt_in), "rope-angles", positions.NAME, "adamw-on-resume")
 
 _finder = importing.Finder()
 
 
-def install(*, disable: Iterable[str] = (), enable: Iterable[str] = ()) -> None:
+def install(
+    *, disable: Iterable[str] = (), enable: Iterable[str] = (), trust: Iterable[str] = ()
+) -> None:
     """Makes an unmodified Megatron fork use these kernels. Call it before importing `megatron`.
 
-    `disable` names patches to leave out ("kernels" is every fused kernel), and `enable` those
-    that are off by default. They add to MEGATRON_KERNELS_DISABLE and MEGATRON_KERNELS_ENABLE, and
-    to earlier calls. Each patch is applied when the module that it changes is imported.
+    `disable` names patches to leave out ("kernels" is every fused kernel), `enable` those that
+    are off by default, and `trust` those to apply even to code that has been edited. They add to
+    MEGATRON_KERNELS_DISABLE, _ENABLE and _TRUST, and to earlier calls. Each patch is applied when
+    the module that it changes is imported.
     """
-    disabled = record.disabled | _names(disable, DISABLE, (*NAMES, _ALL_KERNELS))
+    disabled = record.disabled | _names(disable, DISABLE, (*NAMES, patching.ALL_KERNELS))
     enabled = record.enabled | _names(enable, ENABLE, OPT_IN)
-    if _ALL_KERNELS in disabled:
-        disabled |= set(usage.KERNELS)
+    trusted = record.trusted | _names(trust, TRUST, NAMES)
+    if patching.ALL_KERNELS in disabled:
+        disabled |= {fusion.name for fusion in FUSIONS if fusion.is_ours}
     installed = _finder in sys.meta_path
-    if installed and (disabled, enabled) == (record.disabled, record.enabled):
+    asked = disabled, enabled, trusted
+    if installed and asked == (record.disabled, record.enabled, record.trusted):
         return
     if "megatron" in sys.modules and (installed or patching.fork_on_path()):
         raise MegatronKernelsError(
             "megatron is already imported; call megatron_kernels.install() before that import, "
             "or start the script with `megatron-kernels run`"
         )
-    record.disabled, record.enabled = disabled, enabled
+    record.disabled, record.enabled, record.trusted = asked
     record.off = disabled | (set(OPT_IN) - enabled)
     if installed:
         return
@@ -87,5 +82,5 @@ def _patch_module(module: ModuleType) -> None:
 def _names(given: Iterable[str], setting: str, valid: tuple[str, ...]) -> set[str]:
     listed = " ".join([given] if isinstance(given, str) else given)
     words = settings.words(f"{listed} {settings.text(setting)}")
-    action = "disable" if setting == DISABLE else "enable"
+    action = setting.rpartition("_")[2].lower()
     return {settings.choose(f"a patch to {action}", word, valid) for word in words}

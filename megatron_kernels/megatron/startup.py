@@ -2,91 +2,75 @@
 
 import builtins
 import textwrap
-from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
 from megatron_kernels import backends
 from megatron_kernels.distributed import devices
-from megatron_kernels.megatron import patching, prebuild, usage
-from megatron_kernels.megatron.fusions import rotary
+from megatron_kernels.megatron import fixes, forks, patching, prebuild
+from megatron_kernels.megatron.fixes import positions
+from megatron_kernels.megatron.fusions import FUSIONS, flash, sdpa, softmax
+from megatron_kernels.megatron.fusions.fusion import Run
 from megatron_kernels.megatron.patching import Edit, Patch, record
+from megatron_kernels.megatron.stand_ins import extensions
 
 _OBSOLETE_WARNING = "constraints for invoking optimized fused softmax"
 _ABORT = "abort_on_unmet_fused_kernel_constraints"
-_WRONG_ROPE = (
-    "outside the pipeline model, this fork's rotary embedding takes cosines for angles. "
-    "It is left so that checkpoints keep their meaning; for a new model add `--enable rope-angles`"
-)
-_WRONG_RECOMPUTATION = (
-    "the pipeline model will recompute attention with other dropout masks, and so give wrong "
-    "gradients, with or without these kernels; add --deepspeed-activation-checkpointing"
+_CORE_SWITCHES = (
+    "softmax, the activations and dropout-add run where the model's config sets "
+    "masked_softmax_fusion, bias_activation_fusion and bias_dropout_fusion"
 )
 
 
-def summary(args: Namespace | None) -> str:
-    """Without `args`, which megatron-core does not have, it goes by the patches alone."""
-    backend = backends.backend_for(devices.accelerator_type())
-    reasons: dict[str, str | None] = {n: None for n in usage.KERNELS if n in record.applied}
-    if args is not None:
-        reasons = usage.reasons_unfused(args)
-    reasons.update(record.refused)
-    sdpa = ["sdpa"] if "sdpa" in record.applied else []
-    lines = [
-        ("backend", backend.name + ("" if backend.compiled else " (plain formulas, no kernels)")),
-        ("fused", ", ".join([n for n, why in reasons.items() if why is None] + sdpa) or "nothing"),
-        ("fixes", ", ".join(sorted(record.applied - {*usage.KERNELS, *sdpa})) or "none"),
-        *(("not used", f"{name}: {why}") for name, why in reasons.items() if why),
-    ]
-    if args is not None and _has_wrong_rope(args):
-        lines.append(("WARNING", _WRONG_ROPE))
-    if args is not None and _recomputes_wrongly(args):
-        lines.append(("WARNING", _WRONG_RECOMPUTATION))
-    body = (
+def summary(run: Run | None) -> str:
+    """Without a run, as for megatron-core, it goes by the patches alone."""
+    indent = " " * 12
+    lines = (
         textwrap.fill(
             text,
             100,
             initial_indent=f"  {label:<10}",
-            subsequent_indent=" " * 12,
+            subsequent_indent=indent,
             break_on_hyphens=False,
+            break_long_words=False,
         )
-        for label, text in lines
+        for label, text in _lines(run)
     )
-    return "\n".join(["megatron-kernels:", *body])
+    return "\n".join(["megatron-kernels:", *lines])
 
 
-def _is_pipeline_model(args: Namespace) -> bool:
-    return bool(usage.option(args, "deepspeed") and not usage.option(args, "no_pipeline_parallel"))
+def _lines(run: Run | None) -> Iterator[tuple[str, str]]:
+    backend = backends.backend_for(devices.accelerator_type())
+    reasons, names = _reasons(run), {fusion.name for fusion in FUSIONS}
+    yield "backend", backend.name + ("" if backend.compiled else " (plain formulas, no kernels)")
+    yield "fork", forks.name()
+    yield "fused", ", ".join(name for name, why in reasons.items() if why is None) or "nothing"
+    yield "fixes", ", ".join(sorted(record.applied - names)) or "none"
+    if record.trusted:
+        yield "trusted", ", ".join(sorted(record.trusted))
+    yield from (("not used", f"{name}: {why}") for name, why in reasons.items() if why)
+    notes = [extensions.note(), *(_advice(run) if run else [_CORE_SWITCHES])]
+    yield from (("note", text) for text in notes if text)
+    hazards = [hazard(run.args) for hazard in (*positions.HAZARDS, *fixes.HAZARDS)] if run else []
+    yield from (("WARNING", text) for text in (forks.unknown_checkout(), *hazards) if text)
 
 
-def _recomputes_wrongly(args: Namespace) -> bool:
-    """DeepSpeed restores its own generators only, and Megatron uses them only if told to."""
-    recomputes = usage.option(args, "checkpoint_activations") or (
-        usage.option(args, "recompute_granularity") == "full"
-        and usage.option(args, "recompute_method") == "uniform"
-    )
-    return bool(
-        recomputes
-        and _is_pipeline_model(args)
-        and usage.option(args, "attention_dropout")
-        and not usage.option(args, "deepspeed_activation_checkpointing")
-    )
+def _reasons(run: Run | None) -> dict[str, str | None]:
+    """By patch, why it will not run, or None for a fusion that will."""
+    if run is None:
+        return {f.name: None for f in FUSIONS if f.name in record.applied} | record.refused
+    asked_for = (f for f in FUSIONS if not f.opt_in or f.name in record.enabled)
+    return {f.name: run.why_not(f) for f in asked_for if f.wanted(run)} | record.refused
 
 
-def _has_wrong_rope(args: Namespace) -> bool:
-    return (
-        usage.uses_rotary(args)
-        and not _is_pipeline_model(args)
-        and usage.option(args, "ds_sequence_parallel_size", 1) == 1
-        and "rope-angles" not in record.applied
-        and rotary.confuses_tables_with_angles()
-    )
+def _advice(run: Run) -> list[str | None]:
+    return [fusion.advice(run) for fusion in FUSIONS if run.uses(fusion)]
 
 
-def _announce(args: Namespace | None) -> None:
+def _announce(run: Run | None) -> None:
     if patching.is_first_rank():
-        print(summary(args), flush=True)
+        print(summary(run), flush=True)
 
 
 def _print_unless_obsolete(*values: Any, **options: Any) -> None:
@@ -103,10 +87,11 @@ def _plan_start(initialize: ModuleType) -> list[Edit]:
 
     def compile_dependencies(original: Callable[[], None]) -> None:
         args = get_args()
-        _announce(args)
+        run = Run(args)
+        _announce(run)
         # The fork would warn, or exit, over limits on the shape that no longer exist.
-        lifted = "softmax" in usage.fused(args) or "sdpa" in record.applied
-        aborts = lifted and usage.option(args, _ABORT)
+        lifted = any(map(run.uses, (softmax.SOFTMAX, sdpa.SDPA, flash.FLASH_SDPA)))
+        aborts = lifted and run.option(_ABORT)
         if lifted:
             vars(initialize)["print"] = _print_unless_obsolete
         if aborts:
@@ -117,7 +102,7 @@ def _plan_start(initialize: ModuleType) -> list[Edit]:
             vars(initialize).pop("print", None)
             if aborts:
                 setattr(args, _ABORT, True)
-        if "build" in record.applied and not usage.option(args, "use_dataset_only"):
+        if "build" in record.applied and not run.option("use_dataset_only"):
             prebuild.load(args)  # deepspeedai's asks for a build on CUDA only
 
     return [patching.wrap(initialize, "_compile_dependencies", compile_dependencies)]
@@ -134,8 +119,19 @@ def _plan_core_summary(parallel_state: ModuleType) -> list[Edit]:
     return [patching.wrap(parallel_state, "initialize_model_parallel", initialize)]
 
 
+def _warn_if_unknown(_: ModuleType) -> list[Edit]:
+    """On import, since such a checkout may never reach the summary."""
+    if text := forks.unknown_checkout():
+        patching.warn(text)
+    return []
+
+
 PATCHES = (
     Patch("build", "megatron.fused_kernels", _plan_load),
     Patch("startup", "megatron.initialize", _plan_start),
     Patch("startup", "megatron.core.parallel_state", _plan_core_summary, forks_only=False),
+    *(
+        Patch("startup", module, _warn_if_unknown, forks_only=False)
+        for module in ("megatron", "megatron.core", "megatron.legacy", "megatron.training")
+    ),
 )

@@ -1,7 +1,6 @@
-"""The loss straight from 16-bit logits, without the fp32 copy that the forks make of them."""
+"""Our cross entropy in place of the forks' and megatron-core's."""
 
-import re
-import threading
+import dataclasses
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -12,10 +11,31 @@ from torch import Tensor
 
 import megatron_kernels as mk
 from megatron_kernels.megatron import patching
-from megatron_kernels.megatron.patching import Edit, Mismatch, Patch
+from megatron_kernels.megatron.fusions.fusion import ROWS, Calls, Fusion, Run
+from megatron_kernels.megatron.patching import Edit
+
+_TENSOR_PARALLEL = "megatron.core.tensor_parallel.cross_entropy"
+_LOSS = ("vocab_parallel_cross_entropy", "_VocabParallelCrossEntropy")
 
 
-class _Logits(Tensor):
+@dataclasses.dataclass
+class PendingLogits:
+    """Logits on their way to our loss, which needs no fp32 copy and may not need them at all.
+
+    It is no tensor, so that anything else that tries to use it fails.
+    """
+
+    dtype: torch.dtype
+    loss: Callable[[Tensor, "dist.ProcessGroup | None"], Tensor]  # of the targets and the group
+
+    def contiguous(self) -> "PendingLogits":
+        return self
+
+    def float(self) -> "PendingLogits":
+        return self
+
+
+class HalfLogits(Tensor):
     """Logits on their way to our loss, which reads them as fp32: `.float()` need not copy."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -24,89 +44,117 @@ class _Logits(Tensor):
         return self
 
 
-class _Head(threading.local):
-    computes_loss = False
-
-
-_head = _Head()
+def _loss(
+    logits: Tensor | PendingLogits, target: Tensor, group: Any, label_smoothing: float = 0.0
+) -> Tensor:
+    ranks = 1 if group is None else dist.get_world_size(group)
+    group = group if ranks > 1 else None
+    if isinstance(logits, PendingLogits):  # only from the known GPT heads, which do not smooth
+        return logits.loss(target, group)
+    if isinstance(logits, HalfLogits):
+        logits = logits.as_subclass(Tensor)
+    if label_smoothing:
+        # Megatron spreads it over the wrong words only; torch's convention, ours, over all.
+        vocabulary = logits.shape[-1] * ranks
+        label_smoothing *= vocabulary / (vocabulary - 1)
+    return mk.vocab_parallel_cross_entropy(logits, target, label_smoothing, group=group)
 
 
 def _plan_loss(module: ModuleType) -> list[Edit]:
-    patching.expect_parameters(
-        module.vocab_parallel_cross_entropy,
-        "vocab_parallel_logits, target, label_smoothing",
-        "vocab_parallel_logits, target",
-    )
+    patching.expect_known(module, *_LOSS)
     get_group = module.get_tensor_model_parallel_group
 
     def vocab_parallel_cross_entropy(
-        vocab_parallel_logits: Tensor, target: Tensor, label_smoothing: float = 0.0
+        vocab_parallel_logits: Tensor,
+        target: Tensor,
+        label_smoothing: float = 0.0,
+        tp_group: Any = None,
     ) -> Tensor:
-        logits, group = vocab_parallel_logits, get_group()
-        if isinstance(logits, _Logits):
-            logits = logits.as_subclass(Tensor)
-        ranks = dist.get_world_size(group)
-        if label_smoothing:
-            # Megatron spreads it over the wrong words only; torch's convention, ours, over all.
-            vocabulary = logits.shape[-1] * ranks
-            label_smoothing *= vocabulary / (vocabulary - 1)
-        return mk.vocab_parallel_cross_entropy(
-            logits, target, label_smoothing, group=group if ranks > 1 else None
-        )
+        group = get_group() if tp_group is None else tp_group
+        return _loss(vocab_parallel_logits, target, group, label_smoothing)
 
     return [Edit(module, "vocab_parallel_cross_entropy", vocab_parallel_cross_entropy)]
 
 
-def _expect_logits_reach_only_the_loss(gpt: ModuleType) -> None:
-    head = gpt.post_language_model_processing
-    pipeline_loss = getattr(gpt, "CrossEntropy", None) or gpt.get_cross_entropy
-    patching.expect(head, "(lm_output, labels,", "cross_entropy(output.float(), labels)")
-    patching.expect(pipeline_loss, "vocab_parallel_cross_entropy(output.contiguous().float(),")
-    patching.expect(gpt.GPTModelPipe, "self.specs.append(float16_to_fp32)")
-    if (
-        patching.source_of(head).count(".float()") != 1
-        or len(re.findall(r"\boutput\b", patching.source_of(pipeline_loss))) != 2
-        or patching.source_of(gpt).count("float16_to_fp32") != 2
-    ):
-        raise Mismatch("the fork uses the fp32 logits for more than the cross entropy")
+def _plan_core_loss(module: ModuleType) -> list[Edit]:
+    patching.expect_known(module, "VocabParallelCrossEntropy")
+    return _plan_loss(module)
 
 
-def _plan_half_logits(gpt: ModuleType) -> list[Edit]:
-    if "cross-entropy" not in patching.record.applied:
-        return []
-    _expect_logits_reach_only_the_loss(gpt)
-    get_args = gpt.get_args
+def _plan_core_fused_loss(module: ModuleType) -> list[Edit]:
+    name = "fused_vocab_parallel_cross_entropy"
+    steps = ("logits_max", "predicted_logits", "cross_entropy_loss", "gradients")
+    patching.expect_known(module, name, _LOSS[1], *(f"calculate_{step}" for step in steps))
+    patching.expect_known(_TENSOR_PARALLEL, "VocabParallelCrossEntropy")
 
-    def head(
-        original: Callable[..., Any], lm_output: Any, labels: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        # DeepSpeed's sequence parallelism has a loss of its own, which needs the copy.
-        own_loss = getattr(get_args(), "ds_sequence_parallel_size", 1) > 1
-        _head.computes_loss = labels is not None and not own_loss
-        try:
-            return original(lm_output, labels, *args, **kwargs)
-        finally:
-            _head.computes_loss = False
+    def fused(vocab_parallel_logits: Tensor, target: Tensor, tp_group: Any) -> Tensor:
+        return _loss(vocab_parallel_logits, target, tp_group)
 
-    def project(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        logits = original(*args, **kwargs)
-        return logits.as_subclass(_Logits) if _head.computes_loss else logits
-
-    def last_pipeline_layer(original: Callable[[Any], Any], logits: Any) -> Any:
-        # Evaluation may hand the logits to the user, so only training does without the copy.
-        if isinstance(logits, Tensor) and logits.requires_grad:
-            return logits.as_subclass(_Logits)
-        return original(logits)
-
-    return [
-        patching.wrap(gpt, "post_language_model_processing", head),
-        patching.wrap(gpt, "parallel_lm_logits", project),
-        patching.wrap(gpt, "float16_to_fp32", last_pipeline_layer),
-    ]
+    return [Edit(module, name, fused)]
 
 
-PATCHES = (
-    Patch("cross-entropy", "megatron.core.tensor_parallel.cross_entropy", _plan_loss),
-    Patch("cross-entropy", "megatron.mpu.cross_entropy", _plan_loss),
-    Patch("half-logits", "megatron.model.gpt_model", _plan_half_logits),
+class _GatherSequence(torch.autograd.Function):
+    """Every rank computes the same total from the result, so each keeps its own part's gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, group: Any) -> Tensor:
+        ctx.start, ctx.length = dist.get_rank(group) * len(part), len(part)
+        whole = part.new_empty(dist.get_world_size(group) * len(part), *part.shape[1:])
+        dist.all_gather_into_tensor(whole, part, group=group)
+        return whole
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient.narrow(0, ctx.start, ctx.length), None
+
+
+def _plan_ulysses(module: ModuleType) -> list[Edit]:
+    name = "vocab_sequence_parallel_cross_entropy"
+    patching.expect_known(module, name, "_VocabSequenceParallelCrossEntropy")
+
+    def loss(vocab_parallel_logits: Tensor, target: Tensor, label_smoothing: float = 0.0) -> Tensor:
+        own = _loss(vocab_parallel_logits, target, None)  # the fork ignores the smoothing too
+        return _GatherSequence.apply(own, module.get_sequence_parallel_group())
+
+    return [Edit(module, name, loss)]
+
+
+def _splits_loss(run: Run) -> bool:
+    split = run.option("ds_sequence_parallel_size", 1) > 1
+    return split and run.is_gpt and not run.is_pipeline_model
+
+
+def loss_of(run: Run) -> Fusion:
+    return ULYSSES_LOSS if _splits_loss(run) else CROSS_ENTROPY
+
+
+def warm_up_targets(run: Run) -> Tensor:
+    return torch.zeros(ROWS, 2, dtype=torch.long, device=run.device)
+
+
+def _warm_up(run: Run) -> Calls:
+    from megatron_kernels.megatron.fusions import logits  # which builds on this module
+
+    if dtype := logits.dtype_at_loss(run):
+        words = run.args.padded_vocab_size // run.ranks
+        yield mk.vocab_parallel_cross_entropy(run.rows(words, dtype), warm_up_targets(run))
+
+
+CROSS_ENTROPY = Fusion(
+    "cross-entropy",
+    {_TENSOR_PARALLEL: _plan_loss, "megatron.mpu.cross_entropy": _plan_loss},
+    {
+        _TENSOR_PARALLEL: _plan_core_loss,
+        "megatron.core.fusions.fused_cross_entropy": _plan_core_fused_loss,
+    },
+    wanted=lambda run: not _splits_loss(run),
+    obstacle=lambda run: run.fpdt,
+    warm_up=_warm_up,
+)
+ULYSSES_LOSS = Fusion(
+    "ulysses-loss",
+    {"megatron.core.sequence_parallel.cross_entropy": _plan_ulysses},
+    wanted=_splits_loss,
+    obstacle=lambda run: run.fpdt,
+    warm_up=_warm_up,
 )

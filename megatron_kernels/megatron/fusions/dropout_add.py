@@ -1,4 +1,4 @@
-"""Bias, dropout and residual in one kernel; after attention, the norm that follows too."""
+"""Bias, dropout and residual in one kernel."""
 
 import threading
 from collections.abc import Callable
@@ -10,19 +10,19 @@ from torch import Tensor
 
 import megatron_kernels as mk
 from megatron_kernels.megatron import patching
-from megatron_kernels.megatron.fusions import norms
-from megatron_kernels.megatron.patching import Edit, Patch
+from megatron_kernels.megatron.fusions.fusion import Calls, Fusion, Run
+from megatron_kernels.megatron.patching import Edit
 
 _TRAINING, _INFERENCE = "bias_dropout_add_fused_train", "bias_dropout_add_fused_inference"
 
 
-class _NextNorm(threading.local):
-    """The norm that will be given the next sum, if it is known."""
+class _Upcoming(threading.local):
+    """What a layer's next sums call in place of `mk.bias_dropout_add`; see dropout_add_norm.py."""
 
-    norm: Any = None
+    calls: tuple[Callable[..., Tensor] | None, ...] = ()
 
 
-_next = _NextNorm()
+upcoming = _Upcoming()
 
 
 def _row_of(bias: Tensor) -> Tensor | None:
@@ -42,17 +42,9 @@ def _dropout_add(
         row = _row_of(bias)
         # A mixture of experts has a different bias for each token.
         x, bias = (x + bias, None) if row is None else (x, row)
-    norm, _next.norm = _next.norm, None
-    if norm is None:
-        return mk.bias_dropout_add(x, bias, residual, prob, training)
-    arguments = x, bias, residual, prob, training
-    options = {"weight": norm.weight, **norms.options(norm)}
-    if (norm_bias := getattr(norm, "bias", None)) is None:
-        normed, total = mk.bias_dropout_add_rms_norm(*arguments, **options)
-    else:
-        normed, total = mk.bias_dropout_add_layer_norm(*arguments, norm_bias=norm_bias, **options)
-    norms.precomputed.entry = norm, total, normed
-    return total
+    call = upcoming.calls[0] if upcoming.calls else None
+    upcoming.calls = upcoming.calls[1:]
+    return (call or mk.bias_dropout_add)(x, bias, residual, prob, training)
 
 
 def _defer_mlp_bias(mlp_class: Any, layer: Any) -> None:
@@ -62,18 +54,19 @@ def _defer_mlp_bias(mlp_class: Any, layer: Any) -> None:
 
 
 def _plan_dropout_add(transformer: ModuleType) -> list[Edit]:
-    layer = transformer.ParallelTransformerLayer
-    patching.expect_parameters(transformer.bias_dropout_add, "x, bias, residual, prob, training")
-    patching.expect(transformer.bias_dropout_add, "dropout(", "out = residual + out")
-    patching.expect(layer.forward, "mlp_output, mlp_bias = self.mlp(", "mlp_bias.expand_as(")
-    return [
+    patching.expect_known(transformer, "bias_dropout_add", _TRAINING, _INFERENCE)
+    edits = [
         patching.wrap(transformer, _TRAINING, lambda _, *terms: _dropout_add(True, *terms)),
         patching.wrap(transformer, _INFERENCE, lambda _, *terms: _dropout_add(False, *terms)),
-        patching.after_init(layer, partial(_defer_mlp_bias, transformer.ParallelMLP)),
     ]
+    # An edit to either could use the MLP's output before the bias has been added.
+    if patching.is_known(transformer, "ParallelMLP.forward", "ParallelTransformerLayer.forward"):
+        defer = partial(_defer_mlp_bias, transformer.ParallelMLP)
+        edits.append(patching.after_init(transformer.ParallelTransformerLayer, defer))
+    return edits
 
 
-def _plan_warm_up(initialize: ModuleType) -> list[Edit]:
+def _plan_forks_warm_up(initialize: ModuleType) -> list[Edit]:
     """The fork's warm-up draws random numbers before the weights are drawn.
 
     It keeps its own dropout, so that a seed gives the same weights with and without our kernels.
@@ -83,30 +76,43 @@ def _plan_warm_up(initialize: ModuleType) -> list[Edit]:
     return [Edit(initialize, _TRAINING, original)] if original and applied else []
 
 
-def _announce_norm(original: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
-    norm = layer.post_attention_layernorm
-    # ZeRO-3 gathers a parameter only for its own module's forward.
-    _next.norm = norm if norms.is_plain(norm) and not hasattr(norm.weight, "ds_id") else None
-    try:
-        return original(layer, *args, **kwargs)
-    finally:
-        _next.norm = norms.precomputed.entry = None
+def _plan_core(module: ModuleType) -> list[Edit]:
+    patching.expect_known(module, "_bias_dropout_add_func", _TRAINING, _INFERENCE)
+
+    def fused(
+        training: bool,
+        original: Callable[..., Tensor],
+        x_with_bias: tuple[Tensor, Tensor | None],
+        residual: Tensor,
+        prob: float,
+    ) -> Tensor:
+        x, bias = x_with_bias
+        if x.dtype != residual.dtype:
+            # Which of the two the sum has depends on the version.
+            patching.warn("dropout-add is not fused where the residual has another dtype")
+            return original(x_with_bias, residual, prob)
+        return _dropout_add(training, x, bias, residual, prob)
+
+    return [
+        patching.wrap(module, _TRAINING, partial(fused, True)),
+        patching.wrap(module, _INFERENCE, partial(fused, False)),
+    ]
 
 
-def _plan_with_norm(transformer: ModuleType) -> list[Edit]:
-    if not {"norm", "dropout-add"} <= patching.record.applied - set(patching.record.refused):
-        return []
-    layer = transformer.ParallelTransformerLayer
-    patching.expect(
-        layer.forward,
-        "layernorm_input = bias_dropout_add_func(attention_output,",
-        "self.post_attention_layernorm(layernorm_input)",
-    )
-    return [patching.wrap(layer, "forward", _announce_norm)]
+def warm_up_terms(run: Run) -> tuple[Tensor, Tensor | None, Tensor, float, bool]:
+    hidden = run.args.hidden_size
+    residual = run.rows(hidden, run.residual_dtype)
+    return run.rows(hidden), run.bias(hidden), residual, run.args.hidden_dropout, run.training
 
 
-PATCHES = (
-    Patch("dropout-add", "megatron.model.transformer", _plan_dropout_add),
-    Patch("dropout-add", "megatron.initialize", _plan_warm_up),
-    Patch("dropout-add-norm", "megatron.model.transformer", _plan_with_norm),
+def _warm_up(run: Run) -> Calls:
+    yield mk.bias_dropout_add(*warm_up_terms(run))
+
+
+DROPOUT_ADD = Fusion(
+    "dropout-add",
+    {"megatron.model.transformer": _plan_dropout_add, "megatron.initialize": _plan_forks_warm_up},
+    {"megatron.core.fusions.fused_bias_dropout": _plan_core},
+    obstacle=lambda run: run.fpdt or run.switched_off("bias_dropout_fusion"),
+    warm_up=_warm_up,
 )

@@ -1,8 +1,11 @@
-"""Recognises causal masks, so that the kernels skip the hidden half without reading a mask."""
+"""The forks' attention masks. A causal one is recognised, and the kernels then read no mask."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+
+from megatron_kernels.megatron import patching
+from megatron_kernels.megatron.fusions.fusion import Run
 
 
 class Masking(NamedTuple):
@@ -18,6 +21,30 @@ class _Seen(NamedTuple):
 
 
 _last: _Seen | None = None
+
+
+def is_causal(mask_type: Any) -> bool:
+    return bool(mask_type.name == "causal")  # a fork has several AttnMaskType classes
+
+
+def has_documents(run: Run) -> bool:
+    """Whether a causal layer's mask hides other documents too. The pipeline model's never does."""
+    return run.option("reset_attention_mask") and not run.is_pipeline_model
+
+
+def expect_known_softmax(module: str) -> None:
+    """What the fork means by a mask, a scale and a softmax."""
+    methods = ("forward", "forward_fused_softmax", "forward_torch_softmax")
+    patching.expect_known(module, *(f"FusedScaleMaskSoftmax.{name}" for name in methods))
+    utils = "megatron.core.transformer.utils" if ".core." in module else "megatron.model.utils"
+    patching.expect_known(utils, "attention_mask_func")
+
+
+def crop(mask: torch.Tensor | None, sq: int, sk: int) -> torch.Tensor | None:
+    """Curriculum learning shortens the sequence, and leaves the mask for the softmax to crop."""
+    if mask is None or sq != sk or mask.dim() < 2 or min(mask.shape[-2:]) <= sq:
+        return mask
+    return mask[..., :sq, :sk]
 
 
 def simplify(mask: torch.Tensor | None, sq: int, sk: int) -> Masking:

@@ -1,8 +1,4 @@
-"""Rotary embedding in one kernel, and repairs of deepspeedai's.
-
-There, RotaryEmbedding returns [cos, sin] while the code that applies it expects angles. The
-pipeline model crashes on that. The other model takes the cosines for angles and trains on.
-"""
+"""Rotary embedding in one kernel, for Q and K together where the caller has both."""
 
 import sys
 from collections.abc import Callable
@@ -14,24 +10,29 @@ from torch import Tensor
 
 import megatron_kernels as mk
 from megatron_kernels.megatron import patching
-from megatron_kernels.megatron.patching import Edit, Patch
+from megatron_kernels.megatron.fixes import rope
+from megatron_kernels.megatron.fusions.fusion import ROWS, Calls, Fusion, Run
+from megatron_kernels.megatron.patching import Edit
 
-_DEEPSPEEDAI = "megatron.model.rotary_pos_embedding"
+_FROM_ANGLES = "megatron.model.rotary_pos_embedding"  # deepspeedai's
+_FROM_TABLES = "megatron.model.positional_embeddings"  # BigScience's
+
+
+def tables_for(x: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
+    """Through the fork's cache and by its rule, since the model that it trains depends on both."""
+    cache = vars(sys.modules[_FROM_ANGLES])
+    if cache["cos_cached"] is None or len(cache["cos_cached"]) != len(x):
+        angles = angles[: len(x)]
+        cache.update(cos_cached=angles.cos().to(x.dtype), sin_cached=angles.sin().to(x.dtype))
+    return cache["cos_cached"], cache["sin_cached"]
+
+
+def apply_rotary_pos_emb(t: Tensor, freqs: Tensor) -> Tensor:
+    return mk.rotary_embedding(t, *tables_for(t, freqs))
 
 
 def _plan_from_angles(module: ModuleType) -> list[Edit]:
-    patching.expect_parameters(module.apply_rotary_pos_emb, "t, freqs")
-    patching.expect(module.apply_rotary_pos_emb, "t.shape[0] != cos_cached.shape[0]")
-    patching.expect(module._rotate_half, "(j d)", "(-x2, x1)")
-    tables = vars(module)
-
-    def apply_rotary_pos_emb(t: Tensor, freqs: Tensor) -> Tensor:
-        # The fork's cache and its rule, since the model it trains depends on both.
-        if tables["cos_cached"] is None or len(tables["cos_cached"]) != len(t):
-            angles = freqs[: len(t)]
-            tables.update(cos_cached=angles.cos().to(t.dtype), sin_cached=angles.sin().to(t.dtype))
-        return mk.rotary_embedding(t, tables["cos_cached"], tables["sin_cached"])
-
+    patching.expect_known(module, "apply_rotary_pos_emb", "_rotate_half")
     return [Edit(module, "apply_rotary_pos_emb", apply_rotary_pos_emb)]
 
 
@@ -39,59 +40,62 @@ def _rotate_both(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, offset: int = 0
 ) -> tuple[Tensor, Tensor]:
     cos, sin = (table[offset : offset + len(q)] for table in (cos, sin))
-    return mk.rotary_embedding(q, cos, sin), mk.rotary_embedding(k, cos, sin)
+    return mk.rotary_embedding_qk(q, k, cos, sin)
 
 
 def _plan_from_tables(module: ModuleType) -> list[Edit]:
-    patching.expect_parameters(module.apply_rotary_pos_emb_torch, "q, k, cos, sin, offset")
-    patching.expect(module.rotate_half, "x.shape[-1] // 2", "(-x2, x1)")
     names = ("apply_rotary_pos_emb", "apply_rotary_pos_emb_torch")
-    return [patching.replace(module, name, _rotate_both) for name in names]
+    patching.expect_known(module, *names, "rotate_half")
+    return [Edit(module, name, _rotate_both) for name in names]
 
 
-def confuses_tables_with_angles() -> bool:
-    module = sys.modules.get(_DEEPSPEEDAI)
-    return module is not None and patching.contains(
-        module, "[base.cos(), base.sin()]", "freqs_.cos()"
-    )
+def _plan_core(module: ModuleType) -> list[Edit]:
+    name = "_apply_rotary_pos_emb_bshd"
+    patching.expect_known(module, name, "_rotate_half")
+
+    def rotate(
+        original: Callable[..., Tensor], t: Tensor, freqs: Tensor, *args: Any, **options: Any
+    ) -> Tensor:
+        scale = options.get("mscale", 1.0)
+        interleaves = any(value for option, value in options.items() if option != "mscale")
+        if args or interleaves or freqs.requires_grad:
+            patching.warn("rotary is not fused for interleaved features or learned angles")
+            return original(t, freqs, *args, **options)
+        cos, sin = freqs.cos(), freqs.sin()
+        if scale != 1:
+            cos, sin = cos * scale, sin * scale
+        return mk.rotary_embedding(t, cos, sin)
+
+    return [patching.wrap(module, name, rotate)]
 
 
-def _angles(tables: Any) -> Tensor:
-    cos, sin = tables
-    return torch.atan2(sin.float(), cos.float())
+def _obstacle(run: Run) -> str | None:
+    # A fork that makes tables hands them to DeepSpeed's attention, which rotates for itself.
+    return run.fpdt or (run.ulysses if rope.confuses_tables_with_angles() else None)
 
 
-def _plan_pipeline(utils: ModuleType) -> list[Edit]:
-    if not hasattr(utils, "update_rotary_pos_emb") or not confuses_tables_with_angles():
-        return []
-    patching.expect(utils.update_rotary_pos_emb, "(seq_length).to(")
-    embedding = utils.RotaryEmbedding
+def _warm_up(run: Run) -> Calls:
+    from megatron_kernels.megatron.fusions import qkv  # which builds on this module
 
-    def create(*args: Any, **kwargs: Any) -> Callable[[int], Tensor]:
-        return lambda length: _angles(embedding(*args, **kwargs)(length))
-
-    return [Edit(utils, "RotaryEmbedding", create)]
-
-
-def _plan_angles(transformer: ModuleType) -> list[Edit]:
-    if not confuses_tables_with_angles():
-        return []
-    get_args = transformer.get_args
-
-    def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        options = get_args()
-        # DeepSpeed's sequence-parallel attention takes the tables, and uses them rightly.
-        takes_tables = options.ds_sequence_parallel_size > 1 or options.force_ds_sequence_parallel
-        if isinstance(kwargs.get("rotary_pos_emb"), tuple | list) and not takes_tables:
-            kwargs["rotary_pos_emb"] = _angles(kwargs["rotary_pos_emb"])
-        return original(*args, **kwargs)
-
-    return [patching.wrap(transformer.ParallelTransformer, "forward", forward)]
+    features = run.args.kv_channels
+    rotated = int(features * run.option("rotary_percent", 1))
+    from_tables = not hasattr(run.args, "use_rotary_position_embeddings")
+    # BigScience's fp16 tables have the dtype that DeepSpeed leaves their frequencies in.
+    wide = from_tables and run.dtype == torch.float16
+    for dtype in {run.dtype, torch.float32 if wide else run.dtype}:
+        table = run.empty(ROWS, 1, rotated + rotated % 2, dtype=dtype).detach()
+        together = from_tables or run.uses(qkv.QKV)
+        if together:
+            yield mk.rotary_embedding_qk(run.rows(features), run.rows(features), table, table)
+        if not together or run.ahead:
+            yield mk.rotary_embedding(run.rows(features), table, table)
 
 
-PATCHES = (
-    Patch("rotary", _DEEPSPEEDAI, _plan_from_angles),
-    Patch("rotary", "megatron.model.positional_embeddings", _plan_from_tables),
-    Patch("rope-pipeline", "megatron.utils", _plan_pipeline),
-    Patch("rope-angles", "megatron.model.transformer", _plan_angles),
+ROTARY = Fusion(
+    "rotary",
+    {_FROM_ANGLES: _plan_from_angles, _FROM_TABLES: _plan_from_tables},
+    {"megatron.core.models.common.embeddings.rope_utils": _plan_core},
+    wanted=lambda run: run.positions == "rotary",
+    obstacle=_obstacle,
+    warm_up=_warm_up,
 )

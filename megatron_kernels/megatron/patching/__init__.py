@@ -11,6 +11,7 @@ from megatron_kernels.megatron.patching.guards import (
     source_of,
 )
 from megatron_kernels.megatron.patching.patches import (
+    ALL_KERNELS,
     Edit,
     Patch,
     StandIn,
@@ -26,6 +27,7 @@ from megatron_kernels.megatron.patching.patches import (
 )
 
 __all__ = [
+    "ALL_KERNELS",
     "Edit",
     "Mismatch",
     "Patch",

@@ -15,6 +15,8 @@ from megatron_kernels.megatron.forks import fork_on_path
 from megatron_kernels.megatron.patching import guards
 from megatron_kernels.megatron.patching.importing import SupplyingLoader
 
+ALL_KERNELS = "kernels"  # as a name to disable
+
 
 class Edit(NamedTuple):
     owner: object
@@ -72,7 +74,7 @@ def apply(patch: Patch, module: ModuleType) -> None:
     except (guards.Mismatch, AttributeError) as error:
         record.refused[patch.name] = str(error)
         remedy = (
-            f". That code runs as it is, not fused. If `megatron-kernels verify --trust "
+            f". That code runs as it is. If `megatron-kernels verify --trust "
             f"{patch.name}` passes, give `run` that option too"
         )
         warn(f"{patch.name} is not applied: {error}{remedy * isinstance(error, guards.Edited)}")

@@ -1,10 +1,17 @@
-"""Megatron's and apex's compiled extension modules, with their signatures, on our kernels."""
+"""Megatron's and apex's compiled extension modules, with their signatures, on our kernels.
 
-from collections.abc import Mapping, Sequence
+With `kernels` disabled they compute in plain torch instead, so that such a run is a baseline.
+"""
 
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
 from torch import Tensor
 
-from megatron_kernels.megatron.patching import StandIn
+from megatron_kernels.backends import use_backend
+from megatron_kernels.megatron.patching import ALL_KERNELS, StandIn, record
 from megatron_kernels.ops.norm import norm_backward, norm_forward
 from megatron_kernels.ops.softmax import softmax_backward, softmax_forward
 
@@ -79,7 +86,7 @@ _LAYER_NORM = {
         dy, mean, rstd, x, shape, w, bias, eps, False, me
     ),
 }
-_MODULES: dict[str, Mapping[str, object]] = {
+_MODULES: dict[str, Mapping[str, Callable[..., Any]]] = {
     "scaled_upper_triang_masked_softmax_cuda": {
         "forward": _causal_forward,
         "backward": _causal_backward,
@@ -111,7 +118,47 @@ _MODULES: dict[str, Mapping[str, object]] = {
     },
 }
 
+
+def _torch_layer_norm(x: Tensor, shape: Shape, w: Tensor, bias: Tensor, eps: float) -> list[Tensor]:
+    y, mean, rstd = torch.native_layer_norm(x, shape, w.to(x.dtype), bias.to(x.dtype), eps)
+    return [y.to(w.dtype), mean, rstd]
+
+
+def _torch_layer_norm_backward(
+    dy: Tensor, mean: Tensor, rstd: Tensor, x: Tensor, shape: Shape, w: Tensor, bias: Tensor, _: Any
+) -> list[Tensor]:
+    dx, dw, dbias = torch.ops.aten.native_layer_norm_backward(
+        dy.to(x.dtype), x, shape, mean, rstd, w.to(x.dtype), bias.to(x.dtype), [True] * 3
+    )
+    return [dx, dw.to(w.dtype), dbias.to(w.dtype)]
+
+
+def _by_formula(function: Callable[..., Any], *args: Any) -> Any:
+    with use_backend("torch"):
+        return function(*args)
+
+
+def _contents(module: str) -> Mapping[str, object]:
+    if ALL_KERNELS not in record.disabled:
+        return _MODULES[module]
+    # BigScience has no other LayerNorm, and our formula would make a slow baseline.
+    if module == "fused_mix_prec_layer_norm_cuda":
+        return {"forward_affine": _torch_layer_norm, "backward_affine": _torch_layer_norm_backward}
+    return {name: partial(_by_formula, function) for name, function in _MODULES[module].items()}
+
+
+def note() -> str | None:
+    """For the summary, where kernels may run although their fusion does not."""
+    left = [name for name in ("softmax", "norm") if name in {*record.off, *record.refused}]
+    if not left or {"extensions", ALL_KERNELS} & record.disabled:
+        return None
+    return (
+        f"wherever the fork's own {' or '.join(left)} calls a compiled extension, that is still "
+        f"our kernel; `--disable {ALL_KERNELS}` runs none"
+    )
+
+
 PATCHES = tuple(
-    StandIn("extensions", module, dict(names).copy, offered=lambda: True, shadows=True)
-    for module, names in _MODULES.items()
+    StandIn("extensions", module, partial(_contents, module), offered=lambda: True, shadows=True)
+    for module in _MODULES
 )
