@@ -7,7 +7,7 @@ from types import ModuleType
 
 from megatron_kernels import settings
 from megatron_kernels.errors import MegatronKernelsError
-from megatron_kernels.megatron import fixes, patching, stand_ins, startup
+from megatron_kernels.megatron import dry_run, fixes, patching, stand_ins, startup
 from megatron_kernels.megatron.fixes import attention, positions, rope
 from megatron_kernels.megatron.fusions import FUSIONS
 from megatron_kernels.megatron.patching import Patch, StandIn, importing, record
@@ -27,6 +27,7 @@ _PATCHES: tuple[Patch | StandIn, ...] = (
     *stand_ins.PATCHES,
     *fixes.PATCHES,
     *startup.PATCHES,
+    *dry_run.PATCHES,
 )
 NAMES = tuple(dict.fromkeys([*(f.name for f in FUSIONS), *(patch.name for patch in _PATCHES)]))
 OPT_IN = (*(f.name for f in FUSIONS if f.opt_in), "rope-angles", positions.NAME, "adamw-on-resume")

@@ -1,0 +1,2 @@
+def load(args):
+    raise SystemExit("this would have called nvcc")

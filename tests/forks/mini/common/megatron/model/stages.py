@@ -1,0 +1,17 @@
+"""The parts of a model that both dialects have."""
+
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+from megatron.global_vars import get_args
+
+
+def embed(tokens, words):
+    x = F.embedding(tokens, words)
+    return x.float() if get_args().fp32_residual_connection else x
+
+
+def run_layer(layer, *inputs):
+    if get_args().checkpoint_activations and layer.training:
+        return checkpoint(layer, *inputs, use_reentrant=True)
+    return layer(*inputs)

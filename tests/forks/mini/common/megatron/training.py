@@ -1,0 +1,60 @@
+from pydoc_data.topics import topics
+
+import torch
+
+from .global_vars import get_args
+from .initialize import initialize_megatron
+
+
+def batches():
+    """Tokens and labels are [sequence, batch]. True in the mask hides a key."""
+    args = get_args()
+    length, batch = args.seq_length, args.micro_batch_size
+    text = torch.tensor(list(topics["class"].encode("ascii", "ignore")))
+    for window in text.unfold(0, length + 1, 7).split(batch):
+        positions = torch.arange(length)
+        mask = (positions > positions[:, None]).repeat(batch, 1, 1, 1)
+        if args.reset_attention_mask:
+            mask[0, :, length // 2 :, : length // 2] = True
+        if args.prefix_lm:
+            mask[0, ..., : length // 2] = False
+        tokens = window.T[: 1 + (args.curriculum_seqlen or length)]  # the mask stays whole
+        yield tokens[:-1], tokens[1:].contiguous(), mask
+
+
+def get_model(model_provider):
+    model = model_provider()
+    with torch.no_grad():
+        for parameter in model.parameters():  # or biases of 0 and weights of 1 would hide faults
+            parameter.add_(0.1 * torch.randn(parameter.shape))
+    return [model.to(get_args().params_dtype)]
+
+
+def setup_model_and_optimizer(model_provider):
+    model = get_model(model_provider)
+    return model, torch.optim.SGD(model[0].parameters(), get_args().lr), None
+
+
+def train_step(forward_step_func, data_iterator, model, optimizer, scheduler):
+    optimizer.zero_grad()
+    loss = forward_step_func(data_iterator, model[0])
+    loss.backward()
+    optimizer.step()
+    return {"lm loss": loss.detach()}, 0, None, None
+
+
+def pretrain(model_provider, forward_step_func):
+    initialize_megatron()
+    args, data = get_args(), batches()
+    model, optimizer, scheduler = setup_model_and_optimizer(model_provider)
+    for _ in range(args.train_iters):
+        losses = train_step(forward_step_func, data, model, optimizer, scheduler)[0]
+    results = {name: p.grad for name, p in model[0].named_parameters()}
+    results["loss"] = losses["lm loss"]
+    model[0].eval()
+    with torch.no_grad():
+        results["evaluation"] = forward_step_func(data, model[0])
+        if args.generate:
+            tokens, _, mask = next(data)
+            results["whole"], results["cached"] = model[0].generate(tokens, mask, args.generate)
+    return {"results": results}
