@@ -41,7 +41,7 @@ SIGNATURES = {
         f"normalized_shape, *args, {NORM_OPTIONS}, memory_efficient=False, "
         "sequence_parallel=False, **kwargs",
     ),
-    "install": "*, disable=(), enable=()",
+    "install": "*, disable=(), enable=(), trust=()",
     "distributed.init": "backend=None, *, timeout=600",
     "distributed.reduce": "tensor, dst, op=<RedOpType.SUM: 0>, group=None",
 }
@@ -52,8 +52,8 @@ FLAGS = {
     "bench": "--backend --ops --json --dtype --width --peers --mib --plot --tune "
     "--retune --minutes",
     "report": "--backend --ops --json --minutes --out",
-    "build": "--backend --ops --json --arch --dtype --width --kernel",
-    "run": "--attention --workers --disable --enable",
+    "build": "--backend --ops --json --arch --dtype --width --kernel --run",
+    "run": "--attention --workers --disable --enable --trust",
     "cache": "--clear --tuning --json",
 }
 

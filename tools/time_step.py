@@ -1,12 +1,14 @@
 """Times a training step of a Megatron-DeepSpeed checkout, with and without the fused kernels.
 
-The default is GPT 355M on one GPU: sequence 2048, micro-batch 4, global batch 8, bf16, dropout 0.1.
-The unfused run needs about 60 GiB. Arguments after `--` go to pretrain_gpt.py.
+With no GPU it counts the step instead, as tools/step_counter.py describes. A step is two
+micro-batches in bf16. The recipes gpt and llama are for deepspeedai's fork, and the others for
+BigScience's. Unfused, gpt needs about 60 GiB. Arguments after `--` go to pretrain_gpt.py.
 """
 
 import argparse
 import collections
 import functools
+import itertools
 import json
 import os
 import re
@@ -14,7 +16,7 @@ import runpy
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,7 @@ from torch.autograd import DeviceType
 
 from megatron_kernels import backends, ops
 from megatron_kernels.cli import output
+from megatron_kernels.distributed.devices import accelerator_type
 from megatron_kernels.megatron.verify.measure import Meter, loss_of
 
 _RESULT = "TIME_STEP_RESULT"  # set in the training process: where it writes what it measured
@@ -32,8 +35,22 @@ _TIMEOUT = 3600  # seconds for one run
 _VARIANTS = {
     "unfused": (["--disable=kernels"], ["--no-masked-softmax-fusion"]),
     "fused": ([], []),
-    "sdpa": (["--attention=sdpa"], []),
+    "sdpa": (["--attention=sdpa", "--enable=fp32-positions"], []),
 }
+_SIZES = ("layers", "hidden", "heads", "sequence", "vocabulary", "micro-batch")
+_LLAMA = (
+    "--ffn-hidden-size=8192 --num-key-value-heads=8 --swiglu --normalization=rmsnorm "
+    "--use-rotary-position-embeddings --disable-bias-linear --no-query-key-layer-scaling "
+    "--attention-dropout=0 --hidden-dropout=0"
+)
+_BLOOM = "--position-embedding-type=alibi --embed-layernorm"
+_RECIPES = {
+    "gpt": ((24, 1024, 16, 2048, 50304, 4), ""),
+    "llama": ((16, 2048, 32, 4096, 128256, 1), _LLAMA),
+    "bloom": ((24, 2048, 16, 2048, 131072, 2), _BLOOM),
+    "bloom-8k": ((24, 2048, 16, 8192, 131072, 1), _BLOOM),
+}
+_TOOLS = Path(__file__).resolve().parent
 # By kernel name, first match first. An op that torch runs as plain arithmetic falls under "other".
 _KINDS = {
     "fused attention": "flash|fmha|sdpa|scaled_dot",
@@ -58,6 +75,9 @@ def main() -> None:
     end = words.index("--") if "--" in words else len(words)
     parser = _parser()
     args = parser.parse_args(words[:end])
+    for name, size in zip(_SIZES, _RECIPES[args.recipe][0], strict=True):
+        attribute = name.replace("-", "_")
+        setattr(args, attribute, getattr(args, attribute) or size)
     with tempfile.TemporaryDirectory() as folder:
         try:
             workspace = Workspace.create(args.checkout, Path(folder))
@@ -82,9 +102,10 @@ def _parser() -> argparse.ArgumentParser:
 
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("checkout", type=Path, help="a fork's checkout; it is copied, not changed")
-    sizes = {"layers": 24, "hidden": 1024, "heads": 16, "sequence": 2048, "vocabulary": 50304}
-    for name, default in {**sizes, "micro-batch": 4, "steps": 7}.items():
-        parser.add_argument(f"--{name}", type=positive, default=default, help=f"default: {default}")
+    parser.add_argument("--recipe", choices=_RECIPES, default="gpt", help="default: gpt")
+    for name in _SIZES:
+        parser.add_argument(f"--{name}", type=positive, help="default: the recipe's")
+    parser.add_argument("--steps", type=positive, default=7, help="that are timed (default: 7)")
     parser.add_argument("--variants", nargs="+", choices=_VARIANTS, default=["unfused", "fused"])
     parser.add_argument("--json", action="store_true")
     return parser
@@ -104,7 +125,8 @@ def _model_arguments(args: argparse.Namespace, folder: Path) -> list[str]:
         f"--seq-length={args.sequence} --max-position-embeddings={args.sequence} "
         f"--micro-batch-size={args.micro_batch} --global-batch-size={2 * args.micro_batch} "
         f"--train-iters={_WARM_UP + args.steps + 1} --lr=1e-4 --split=100,0,0 --eval-iters=0 "
-        "--num-workers=0 --bf16 --deepspeed --deepspeed_config=deepspeed.json --zero-stage=0"
+        "--num-workers=0 --bf16 --deepspeed --deepspeed_config=deepspeed.json --zero-stage=0 "
+        + _RECIPES[args.recipe][1]
     ).split()
 
 
@@ -114,10 +136,17 @@ def _train(variant: str, folder: Path, arguments: list[str]) -> dict[str, Any]:
     script, result = folder / "timed.py", folder / f"{variant}.json"
     script.write_bytes(Path(__file__).read_bytes())  # beside the fork's `megatron`
     command = [sys.executable, "-m", "megatron_kernels", "run", *options, script.name]
+    environment = {"CUDA_DEVICE_MAX_CONNECTIONS": "1", **os.environ, _RESULT: str(result)}
+    paths = _TOOLS, _TOOLS.parent / "tests/forks", environment.get("PYTHONPATH")
+    environment["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, paths)))
+    if accelerator_type() == "cpu":
+        # The counter sees our ops on the torch backend, and nothing inside TorchScript.
+        environment.update(MEGATRON_KERNELS_BACKEND="torch", PYTORCH_JIT="0")
+        switches = [*switches, "--distributed-backend=gloo"]
     done = subprocess.run(
         [*command, *arguments, *switches],
         cwd=folder,
-        env={"CUDA_DEVICE_MAX_CONNECTIONS": "1", **os.environ, _RESULT: str(result)},
+        env=environment,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -134,24 +163,30 @@ def _format(results: dict[str, dict[str, Any]]) -> str:
     def row(label: str, key: str, style: str) -> list[str]:
         return [label, *(format(run[key], style) for run in runs)]
 
+    kinds = [
+        [f"  {kind}", *(f"{run['kinds'].get(kind, 0):.1f}" for run in runs)]
+        for kind in _KINDS
+        if any(kind in run["kinds"] for run in runs)
+    ]
+    counts = [
+        row("launches", "launches", "d"),
+        row("  of ours", "our_launches", "d"),
+        row("peak memory, GiB", "peak_gib", ".1f"),
+    ]
+    if "floor_ms" in runs[0]:
+        title = "No GPU: counted and not timed. The floor is at an H200's copy and matrix rates."
+        rows = [row("floor, ms", "floor_ms", ".1f"), *kinds, row("GB moved", "gb", ".1f"), *counts]
+        return f"{title}\n\n{output.table(['', *results], rows)}"
     rows = [
         row("step, ms (median)", "step_ms", ".1f"),
         ["speed-up", *(f"{runs[0]['step_ms'] / run['step_ms']:.2f}" for run in runs)],
         row("kernels, ms", "kernel_ms", ".1f"),
-        *(
-            [f"  {kind}", *(f"{run['kinds'].get(kind, 0):.1f}" for run in runs)]
-            for kind in _KINDS
-            if any(kind in run["kinds"] for run in runs)
-        ),
+        *kinds,
         row("host, ms (profiled)", "host_ms", ".1f"),
-        row("launches", "launches", "d"),
-        row("  of ours", "our_launches", "d"),
-        row("peak memory, GiB", "peak_gib", ".2f"),
+        *counts,
         row("last loss", "loss", ".4f"),
     ]
     title = f"{runs[0]['device']}, torch {torch.__version__}, backend {runs[0]['backend']}"
-    if runs[0]["device"] == "CPU":
-        title += "\nNo GPU: these figures count torch's CPU ops, and say nothing of a GPU's speed."
     return f"{title}\n\n{output.table(['', *results], rows)}"
 
 
@@ -185,20 +220,12 @@ def _profile(step: Callable[[], Any], meter: Meter) -> tuple[Any, dict[str, Any]
     with torch.profiler.profile() as profile:
         outcome = meter.time(step)
     events = profile.events()
-    if meter.device.type == "cpu":
-        # torch's ops, and our autograd functions, which launch without going through an op.
-        computes = re.compile(r"(aten|c10d|megatron_kernels)::|\w+_?forward|rotary", re.I)
-        work = [(e.name, e.self_cpu_time_total) for e in events if computes.match(e.name)]
-        waited = sum(us for _, us in work)
-    else:
-        # A range such as the optimizer's step is mirrored on the device, over its kernels.
-        on_host = {e.name for e in events if e.device_type == DeviceType.CPU}
-        work = [(e.name, e.time_range.elapsed_us()) for e in events if e.name not in on_host]
-        blocking = re.compile(r"^(cuda|hip|ze|ur)\w*(Synchronize|Memcpy|Wait|Finish)")
-        waited = sum(e.self_cpu_time_total for e in events if blocking.match(e.name))
-    kinds: dict[str, float] = collections.defaultdict(float)
-    for name, us in work:
-        kinds[next(k for k, words in _KINDS.items() if re.search(words, name, re.I))] += us / 1e3
+    # A range such as the optimizer's step is mirrored on the device, over its kernels.
+    on_host = {e.name for e in events if e.device_type == DeviceType.CPU}
+    work = [(e.name, e.time_range.elapsed_us() / 1e3) for e in events if e.name not in on_host]
+    blocking = re.compile(r"^(cuda|hip|ze|ur)\w*(Synchronize|Memcpy|Wait|Finish)")
+    waited = sum(e.self_cpu_time_total for e in events if blocking.match(e.name))
+    kinds = _by_kind(work)
     return outcome, {
         "kernel_ms": sum(kinds.values()),
         "kinds": kinds,
@@ -208,8 +235,53 @@ def _profile(step: Callable[[], Any], meter: Meter) -> tuple[Any, dict[str, Any]
     }
 
 
-if __name__ == "__main__":
-    if _RESULT in os.environ:
-        measure(Path(os.environ[_RESULT]))
+def _by_kind(work: Iterable[tuple[str, float]]) -> dict[str, float]:
+    kinds: dict[str, float] = collections.defaultdict(float)
+    for name, ms in work:
+        kinds[next(k for k, words in _KINDS.items() if re.search(words, name, re.I))] += ms
+    return kinds
+
+
+def count(result: Path) -> None:
+    """In the training process: counts the second step. The first makes the optimizer's state."""
+    import observed  # which sends the fork down its GPU branches
+    import step_counter
+
+    observed.leave_collectives_to_gloo()
+    if Path("megatron/core").is_dir():
+        observed.pretend("cuda")
     else:
+        observed.redirect_cuda()
+    from megatron import training
+
+    counter, train_step, steps = step_counter.Counter(), training.train_step, itertools.count(1)
+    step_counter.use_gpu_kernels(counter)
+
+    def counted(*args: Any, **kwargs: Any) -> Any:
+        counter.restart()
+        outcome = train_step(*args, **kwargs)
+        if next(steps) == 1:
+            return outcome
+        tallies = counter.tallies
+        kinds = _by_kind((name, tally.seconds * 1e3) for name, tally in tallies.items())
+        figures = {
+            "floor_ms": sum(kinds.values()),
+            "kinds": kinds,
+            "gb": sum(tally.bytes for tally in tallies.values()) / 1e9,
+            "launches": sum(tally.launches for tally in tallies.values()),
+            "our_launches": sum(t.launches for name, t in tallies.items() if "megatron" in name),
+            "peak_gib": counter.peak_bytes / 2**30,
+        }
+        result.write_text(json.dumps(figures))
+        raise SystemExit
+
+    training.train_step = counted
+    with counter:
+        runpy.run_path("pretrain_gpt.py", run_name="__main__")
+
+
+if __name__ == "__main__":
+    if _RESULT not in os.environ:
         main()
+    else:
+        (count if accelerator_type() == "cpu" else measure)(Path(os.environ[_RESULT]))

@@ -1,20 +1,34 @@
 """Compile kernels into the cache ahead of time. It needs a compiler, but no GPU.
 
+  megatron-kernels build --arch gfx90a --run pretrain_gpt.py ARGUMENTS
+
+builds just what that job will call. What follows --run is what follows `run` in the job.
+
 With no options it builds every op, width and mix of dtypes, which is thousands of small libraries.
 --ops, --dtype and --width narrow that to what one model needs. A job that mixes bf16 with fp32
 activations, as under autocast, needs --dtype bf16,fp32.
 """
 
 import argparse
+import contextlib
+import dataclasses
+import sys
+from functools import partial
 
 import torch
 
 from megatron_kernels import backends, jit, settings, torch_private
-from megatron_kernels.backends import Backend, KernelSpec, Target
+from megatron_kernels.backends import Backend, KernelSpec, Target, schedules
 from megatron_kernels.checks import cases
 from megatron_kernels.cli import options
+from megatron_kernels.cli import run as run_command
+from megatron_kernels.cli.main import command_parser
 from megatron_kernels.cli.output import Progress, print_json
 from megatron_kernels.errors import SettingError
+from megatron_kernels.megatron import dry_run
+from megatron_kernels.megatron.fusions.fusion import Run
+from megatron_kernels.megatron.prebuild import warm_up
+from megatron_kernels.runtime import prebuild
 from megatron_kernels.runtime.kernel import Problem
 
 
@@ -31,6 +45,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="just these, as the error about a missing kernel names them",
     )
+    parser.add_argument(
+        "--run",
+        nargs=argparse.REMAINDER,
+        help="last: `run`'s options, a training script and its arguments",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -40,9 +59,13 @@ def run(args: argparse.Namespace) -> int:
 
 def _build(args: argparse.Namespace) -> int:
     backend = options.backend(args.backend) or _implied(args.arch)
+    targets = backend.build_targets(args.arch)
+    find_specs = partial(_named if args.kernel else _of_workloads, args)
+    if args.run is not None:
+        find_specs = partial(_of_run, _read_run(args))
     root, built = jit.library_root(), []
-    for target in backend.build_targets(args.arch):
-        specs = (_named if args.kernel else _of_workloads)(args, backend, target)
+    for target in targets:
+        specs = find_specs(backend, target)
         paths = backend.build(specs, target, Progress(f"{backend.name} {target.arch}"))
         built.append({"arch": target.arch, "libraries": paths})
         if not args.json:
@@ -57,6 +80,25 @@ def _of_workloads(args: argparse.Namespace, backend: Backend, target: Target) ->
     dtypes = options.dtypes(args.dtype, list(cases.DTYPES))
     every = cases.every_kernel(workloads, dtypes, target, widths)
     return cases.record(every, backend, target).specs(backend, target)
+
+
+def _read_run(args: argparse.Namespace) -> Run:
+    if args.ops or args.dtype or args.width or args.kernel:
+        raise SettingError("--run says it all; leave out --ops, --dtype, --width and --kernel")
+    job = command_parser("run").parse_args(args.run)
+    job.disable.append("launcher")  # no other rank will come
+    with contextlib.redirect_stdout(sys.stderr):
+        return dry_run.read_run(partial(run_command.run, job))
+
+
+def _of_run(job: Run, backend: Backend, target: Target) -> list[KernelSpec]:
+    if job.changes_length:
+        longest = job.args.seq_length
+        shorter = [width for width in schedules.widths(target) if width < longest]
+        job = dataclasses.replace(job, other_lengths=(*shorter, longest - 1, longest // 8 * 8))
+    with prebuild.recording(backend, target) as recorded:
+        warm_up(job)
+    return recorded.specs(backend, target)
 
 
 def _named(args: argparse.Namespace, backend: Backend, target: Target) -> list[KernelSpec]:

@@ -17,6 +17,7 @@ from pathlib import Path
 from megatron_kernels import megatron
 from megatron_kernels.distributed import devices
 from megatron_kernels.errors import SettingError
+from megatron_kernels.megatron import dry_run
 from megatron_kernels.megatron.patching import record
 
 
@@ -48,6 +49,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATCHES",
         help=f"add patches that are off by default: {', '.join(megatron.OPT_IN)}",
     )
+    parser.add_argument(
+        "--trust",
+        action="append",
+        default=[],
+        metavar="PATCHES",
+        help="apply these even to code that has been edited; check with `verify` first",
+    )
     # One argument, since argparse would drop a `--` that follows a positional of its own.
     parser.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
 
@@ -62,7 +70,8 @@ def run(args: argparse.Namespace) -> int:
 
     sys.path.insert(0, str(Path(script).resolve().parent))  # as `python script` does
     sdpa = ["sdpa"] if args.attention == "sdpa" else []
-    megatron.install(disable=args.disable, enable=args.enable + sdpa)
+    megatron.install(disable=args.disable, enable=args.enable + sdpa, trust=args.trust)
+    dry_run.check_script()
     if "launcher" not in record.off:
         devices.export_job()
     if args.workers:

@@ -30,11 +30,6 @@ class _ArgumentsRead(BaseException):
 
 def read_run(start_script: Callable[[], object]) -> Run:
     global _active
-    if not patching.fork_on_path() or "build" in patching.record.off:
-        raise SettingError(
-            "--run needs a script in a Megatron-DeepSpeed checkout, and the `build` patch. "
-            "For any other job, give --ops, --dtype and --width"
-        )
     _active = True
     try:
         start_script()
@@ -42,6 +37,15 @@ def read_run(start_script: Callable[[], object]) -> Run:
         args, script = read.args
         return Run(args, torch.device("cpu"), script, ahead=True)
     raise SettingError("the script ended without building a tokenizer; name a training script")
+
+
+def check_script() -> None:
+    """Once the patches are installed: a script that they could not stop must not start."""
+    if _active and (not patching.fork_on_path() or "build" in patching.record.off):
+        raise SettingError(
+            "--run needs a script in a Megatron-DeepSpeed checkout, and the `build` patch. "
+            "For any other job, give --ops, --dtype and --width"
+        )
 
 
 def _least_job() -> int:

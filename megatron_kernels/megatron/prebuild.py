@@ -1,6 +1,6 @@
 """Compiles, in parallel and before the first step, the kernels that a run's arguments call for.
 
-Each fusion calls its ops on a few rows of the right width. One that is missed compiles on first use.
+Each fusion calls its ops on a few rows of the right width. Anything else compiles on first use.
 """
 
 import dataclasses

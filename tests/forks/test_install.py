@@ -41,7 +41,8 @@ def test_megatron_core_runs_on_the_kernels_and_keeps_its_own_paths():
         pytest.skip("needs megatron-core")
     script = Path(__file__).with_name("with_megatron_core.py")
     done = launching.run([sys.executable, script], MEGATRON_KERNELS_BACKEND="cuda-emulated")
-    assert "fused     softmax, norm\n" in done.stdout
+    fused = "softmax, norm, bias-gelu, swiglu, glu, dropout-add, cross-entropy, rotary"
+    assert f"fused     {fused}\n" in done.stdout
     assert "is not applied" not in done.stderr
 
 
@@ -64,7 +65,7 @@ def test_run_gives_the_script_its_arguments_job_and_exit_status(tmp_path):
         ([], "name the script"),
         (["absent.py"], "no script 'absent.py'"),
         (["--disable", "sofmax", __file__], "valid values are softmax"),
-        (["--enable", "norm", __file__], "valid values are sdpa, rope-angles"),
+        (["--enable", "norm", __file__], "valid values are linear-cross-entropy, sdpa, rope-"),
     ],
 )
 def test_run_refuses_bad_arguments(arguments, message, capsys, monkeypatch):
@@ -129,5 +130,5 @@ def test_a_patch_that_fails_half_way_changes_nothing(monkeypatch):
 
 
 def test_the_manual_lists_every_patch():
-    manual = (launching.ROOT / "docs/megatron.md").read_text()
+    manual = "".join(page.read_text() for page in (launching.ROOT / "docs").glob("*.md"))
     assert [name for name in NAMES if f"| `{name}` |" not in manual] == []

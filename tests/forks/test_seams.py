@@ -6,7 +6,8 @@ import torch.nn.functional as F
 
 import megatron_kernels as mk
 from megatron_kernels import ops
-from megatron_kernels.megatron.fusions import attention, dropout_add, masks
+from megatron_kernels.megatron.fixes import attention, positions
+from megatron_kernels.megatron.fusions import dropout_add, flash, masks, torch_attention
 from megatron_kernels.megatron.stand_ins import extensions
 
 MODULES = {stand_in.module: stand_in.contents() for stand_in in extensions.PATCHES}
@@ -121,8 +122,33 @@ def test_grouped_heads_are_laid_out_in_thirds():
 
 
 @pytest.mark.parametrize("sq", [1, 5])
-def test_sdpa_aligns_its_causal_mask_as_decoding_needs(sq):
+def test_flash_attention_aligns_its_causal_mask_as_decoding_needs(sq):
     q, k, v = torch.randn(sq, 2, 3, 4), *torch.randn(2, 5, 2, 3, 4)
-    scores = torch.einsum("qbhd,kbhd->bhqk", q, k).masked_fill(future(sq, 5), -torch.inf) * 0.3
-    expected = torch.einsum("bhqk,kbhd->qbhd", scores.softmax(-1), v).flatten(2)
-    torch.testing.assert_close(attention._causal_sdpa(q, k, v, None, 0.3, 0.0), expected)
+    scores = torch.einsum("qbhd,kbhd->bhqk", q, k).masked_fill(future(sq, 5), -torch.inf) / 2
+    expected = torch.einsum("bhqk,kbhd->qbhd", scores.softmax(-1), v)
+    torch.testing.assert_close(flash.FlashAttention(True, 0.0).attend(q, k, v), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_exact_alibi_tells_the_last_keys_of_2048_apart(dtype):
+    q, k = torch.zeros(1, 1, 64, dtype=dtype), torch.zeros(1, 64, 2048, dtype=dtype)
+    bias = positions._ExactAlibi((8 * 0.25,), None)
+    scores = torch.baddbmm(bias[:1], q, k, beta=1.0, alpha=1 / 8)
+    expected = torch.tensor([0.104, 0.134, 0.172, 0.221])
+    torch.testing.assert_close(scores.float().softmax(-1)[0, 0, -4:], expected, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_fused_attention_has_alibi_right_at_4096_keys(dtype):
+    problem = torch_attention.Problem(torch.device("cpu"), dtype, 4096, 16, alibi=True)
+    assert torch_attention._largest_error(problem, False) < 2 * torch.finfo(dtype).eps
+
+
+def test_trying_fused_attention_leaves_the_generator_and_the_settings_alone():
+    state = torch.get_rng_state()
+    problem = torch_attention.Problem(torch.device("cpu"), torch.float32, 9, 8, 2, masked=True)
+    with torch.inference_mode():
+        assert torch_attention.examine(problem) == (None, True)
+    assert "no fused attention" in torch_attention.examine(problem._replace(drops=True)).obstacle
+    assert torch.equal(state, torch.get_rng_state())
+    assert torch.backends.cuda.math_sdp_enabled()

@@ -1,19 +1,27 @@
 """Checks the real megatron-core after `install()`, in a process of its own."""
 
 import importlib.util
+import inspect
 
 import torch
+import torch.nn.functional as F
 
 import megatron_kernels as mk
 from megatron_kernels import ops
 
 mk.install()
 
-from megatron.core import parallel_state  # noqa: E402
+from megatron.core import (
+    parallel_state,
+    tensor_parallel,
+)
+from megatron.core.fusions import fused_bias_dropout, fused_cross_entropy  # noqa: E402
 from megatron.core.fusions.fused_softmax import FusedScaleMaskSoftmax  # noqa: E402
+from megatron.core.models.common.embeddings import rope_utils  # noqa: E402
 from megatron.core.models.gpt import gpt_layer_specs  # noqa: E402
 from megatron.core.transformer import TransformerConfig  # noqa: E402
 from megatron.core.transformer.enums import AttnMaskType  # noqa: E402
+from megatron.core.transformer.mlp import MLP  # noqa: E402
 from megatron.core.transformer.utils import attention_mask_func  # noqa: E402
 
 
@@ -41,6 +49,77 @@ def check_norm(normalization, reference):
     assert ops.launch_counts["cuda-emulated", "norm_forward"] == before + 1
 
 
+def compare(kernel, ours, theirs, *inputs):
+    """`theirs` is megatron-core's own unfused code."""
+    results = []
+    for function in (ours, theirs):
+        before = ops.launch_counts["cuda-emulated", kernel]
+        y = function(*(x.requires_grad_() * 1 for x in inputs))
+        dy = torch.linspace(-1, 1, y.numel()).view_as(y)
+        results.append((y, *torch.autograd.grad(y, inputs, dy)))
+        assert (ops.launch_counts["cuda-emulated", kernel] > before) == (function is ours)
+    torch.testing.assert_close(*results)
+
+
+def small_config(**options):
+    sizes = {"num_layers": 1, "hidden_size": 24, "num_attention_heads": 2}
+    return TransformerConfig(**sizes, use_cpu_initialization=True, **options)
+
+
+def check_mlp(activation, gated):
+    config = small_config(
+        activation_func=activation, gated_linear_unit=gated, bias_activation_fusion=True
+    )
+    mlp = MLP(config, gpt_layer_specs.get_gpt_layer_local_spec().submodules.mlp.submodules)
+    torch.nn.init.normal_(mlp.linear_fc1.bias)
+
+    def unfused(x):
+        config.bias_activation_fusion = False
+        if activation is F.gelu:  # whose fusion has the tanh form
+            config.activation_func = mlp.activation_func = lambda x: F.gelu(x, approximate="tanh")
+        return mlp(x)[0]
+
+    compare("activation_backward", lambda x: mlp(x)[0], unfused, 10 * torch.randn(5, 2, 24))
+
+
+def check_dropout_add():
+    def add(fused):
+        function = fused_bias_dropout.get_bias_dropout_add(training=True, fused=fused)
+        return lambda x, bias, residual: function((x, bias), residual, 0.0)
+
+    inputs = torch.randn(5, 2, 24), torch.randn(24), torch.randn(5, 2, 24)
+    compare("dropout_add_backward", add(True), add(False), *inputs)
+
+
+def check_losses():
+    target, logits = torch.randint(40, (5, 2)), torch.randn(5, 2, 40)
+    own = tensor_parallel.cross_entropy._VocabParallelCrossEntropy.apply
+    group = parallel_state.get_tensor_model_parallel_group()
+    compare(
+        "cross_entropy_backward",
+        lambda x: tensor_parallel.vocab_parallel_cross_entropy(x, target, 0.1),
+        lambda x: own(x, target, 0.1),
+        logits,
+    )
+    compare(
+        "cross_entropy_backward",
+        lambda x: fused_cross_entropy.fused_vocab_parallel_cross_entropy(x, target, group),
+        lambda x: own(x, target, 0.0),
+        logits,
+    )
+
+
+def check_rotary():
+    angles, config = torch.randn(5, 1, 1, 8), small_config()
+    own = inspect.unwrap(rope_utils._apply_rotary_pos_emb_bshd)
+    compare(
+        "rotary",
+        lambda x: rope_utils.apply_rotary_pos_emb(x, angles, config, mscale=1.5),
+        lambda x: own(x, angles, mscale=1.5),
+        torch.randn(5, 2, 2, 12),
+    )
+
+
 torch.manual_seed(0)
 documents = torch.ones(1, 1, 9, 9, dtype=torch.bool).triu(1)
 documents[..., 4:, :4] = True
@@ -55,3 +134,9 @@ assert not any(map(importlib.util.find_spec, ("amp_C", "fused_weight_gradient_ml
 
 mk.distributed.init("gloo")
 parallel_state.initialize_model_parallel()
+check_mlp(F.gelu, gated=False)
+check_mlp(F.gelu, gated=True)
+check_mlp(F.silu, gated=True)
+check_dropout_add()
+check_losses()
+check_rotary()

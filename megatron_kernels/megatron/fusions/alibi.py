@@ -19,7 +19,7 @@ Slopes = tuple[float, ...]  # for each head, in units of the product of Q and K
 
 
 def features(slopes: Slopes, anchors: Tensor, keys: int, dtype: torch.dtype) -> tuple[Tensor, ...]:
-    """For Q, [queries, batch, heads, 8] from anchors [queries, batch]; for K, [keys, 1, heads, 8]."""
+    """For Q and K, as [sequence, batch or 1, heads, 8]. `anchors` is [queries, batch or 1]."""
     rates = torch.tensor(slopes, device=anchors.device) / _LEVER
     of_queries = _terms(-anchors[..., None] * rates, dtype)
     of_keys = _terms(torch.arange(keys, device=anchors.device)[:, None, None] * rates, dtype)

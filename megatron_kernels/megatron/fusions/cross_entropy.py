@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import megatron_kernels as mk
+from megatron_kernels import torch_private
 from megatron_kernels.megatron import patching
 from megatron_kernels.megatron.fusions.fusion import ROWS, Calls, Fusion, Run
 from megatron_kernels.megatron.patching import Edit
@@ -38,7 +39,7 @@ class PendingLogits:
 class HalfLogits(Tensor):
     """Logits on their way to our loss, which reads them as fp32: `.float()` need not copy."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch_private.no_torch_function
 
     def float(self) -> Tensor:
         return self

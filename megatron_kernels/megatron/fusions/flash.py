@@ -1,4 +1,4 @@
-"""deepspeedai's --use-flash-attn… flags, through torch's fused attention if their package is missing.
+"""deepspeedai's --use-flash-attn… flags, through sdpa where their package is missing.
 
 The fork's own flash path then runs, and Ulysses with it, around a module of ours.
 """

@@ -63,6 +63,7 @@ class Run:
     training: bool = True  # or evaluating
     # For `build`, on another machine: what depends on the job's device is then built every way.
     ahead: bool = False
+    other_lengths: tuple[int, ...] = ()  # of sequences, beside those in the arguments
 
     @classmethod
     def current(cls) -> "Run":
@@ -118,6 +119,14 @@ class Run:
     @property
     def is_pipeline_model(self) -> bool:
         return self.is_gpt and self.option("deepspeed") and not self.option("no_pipeline_parallel")
+
+    @property
+    def changes_length(self) -> bool:
+        """As in curriculum learning, and in generating text."""
+        config = Path(self.option("deepspeed_config", None) or "")
+        return "generat" in self.script or (
+            config.is_file() and b"curriculum_learning" in config.read_bytes()
+        )
 
     @property
     def positions(self) -> str:

@@ -56,6 +56,7 @@ def is_fused(norm: Any) -> bool:
     flags = vars(norm)  # a failed getattr on a Module is slow
     return (
         type(norm) in _is_rms
+        and NORM.name not in patching.record.off  # apex's class outlives `verify`'s first run
         and flags.get("use_meg_ds_fused_layer_norm", True)
         and not flags.get("layernorm_tp_auto_sync")
     )

@@ -105,7 +105,7 @@ def _maskings(run: Run) -> Iterator[tuple[bool, bool]]:
 def _warm_up(run: Run) -> Calls:
     drops = run.training and run.uses(ATTENTION_DROPOUT)
     lengths = {run.option(f"{part}seq_length", None) for part in ("", "encoder_", "decoder_")}
-    for keys in filter(None, lengths):
+    for keys in filter(None, {*lengths, *run.other_lengths}):
         for masked, causal in _maskings(run):
             mask = run.empty(1, 1, ROWS, keys, dtype=torch.bool) if masked else None
             scores = run.empty(1, 2, ROWS, keys)

@@ -93,7 +93,7 @@ def _repeated(x: Tensor, heads: int) -> Tensor:
 
 
 def dropout_seed(attention: Any) -> contextlib.AbstractContextManager[Any]:
-    """Each tensor-parallel rank drops with its own generator, which sequence parallelism has set."""
+    """Each tensor-parallel rank's own generator. Sequence parallelism has already set it."""
     if vars(attention).get("sequence_parallel"):
         return contextlib.nullcontext()
     transformer = vars(sys.modules["megatron.model.transformer"])

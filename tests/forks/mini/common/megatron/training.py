@@ -11,10 +11,10 @@ def batches():
     args = get_args()
     length, batch = args.seq_length, args.micro_batch_size
     text = torch.tensor(list(topics["class"].encode("ascii", "ignore")))
-    for window in text.unfold(0, length + 1, 7).split(batch):
+    for number, window in enumerate(text.unfold(0, length + 1, 7).split(batch)):
         positions = torch.arange(length)
         mask = (positions > positions[:, None]).repeat(batch, 1, 1, 1)
-        if args.reset_attention_mask:
+        if args.reset_attention_mask and number % 2 == 0:  # the others have one document
             mask[0, :, length // 2 :, : length // 2] = True
         if args.prefix_lm:
             mask[0, ..., : length // 2] = False

@@ -1,8 +1,7 @@
 import torch
-from torch import nn
-
 from megatron import mpu
 from megatron.global_vars import get_args
+from torch import nn
 
 from .language_model import parallel_lm_logits
 from .stages import embed, run_layer

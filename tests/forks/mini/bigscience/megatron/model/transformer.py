@@ -1,10 +1,9 @@
 import torch
 import torch.nn.functional as F
-from torch import nn
-
 from megatron import mpu
 from megatron.enums import AttnMaskType
 from megatron.global_vars import get_args
+from torch import nn
 
 from .fused_bias_gelu import bias_gelu_impl
 from .fused_layer_norm import MixedFusedLayerNorm as LayerNorm

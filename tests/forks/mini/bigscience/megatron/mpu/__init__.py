@@ -1,5 +1,4 @@
 import torch
-
 from megatron.parallel import get_cuda_rng_tracker
 
 from .cross_entropy import vocab_parallel_cross_entropy

@@ -1,5 +1,4 @@
 import torch
-
 from megatron.global_vars import get_args
 
 

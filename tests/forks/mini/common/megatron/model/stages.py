@@ -1,9 +1,8 @@
 """The parts of a model that both dialects have."""
 
 import torch.nn.functional as F
-from torch.utils.checkpoint import checkpoint
-
 from megatron.global_vars import get_args
+from torch.utils.checkpoint import checkpoint
 
 
 def embed(tokens, words):

@@ -1,9 +1,8 @@
 import torch
-from torch import nn
-
 from megatron import utils
 from megatron.core import sequence_parallel, tensor_parallel
 from megatron.global_vars import get_args
+from torch import nn
 
 from .language_model import parallel_lm_logits
 from .rotary_pos_embedding import RotaryEmbedding

@@ -1,13 +1,12 @@
 import torch
 import torch.nn.functional as F
 import torch.utils.checkpoint
-from torch import nn
-
 from megatron.core import tensor_parallel
 from megatron.core.tensor_parallel import Linear
 from megatron.enums import AttnMaskType, AttnType
 from megatron.global_vars import get_args
 from megatron.model import LayerNorm, RMSNorm
+from torch import nn
 
 from .fused_bias_gelu import bias_gelu_impl
 from .fused_softmax import FusedScaleMaskSoftmax

@@ -1,0 +1,245 @@
+"""The miniature Megatron trains through the patches, and gets the gradients that it has without."""
+
+import pytest
+import torch
+from distributed import launching
+from forks.miniature import BACKEND, Miniature, largest_error
+
+DS, BS = "deepspeedai", "bigscience"
+ROPE, POSITIONS = "--use-rotary-position-embeddings", "--position-embedding-type"
+LLAMA = f"{ROPE} --swiglu --normalization=rmsnorm --num-key-value-heads=2 --no-add-bias-linear"
+SDPA, LINEAR = "--attention=sdpa", "--enable=linear-cross-entropy"
+EXACT = "--enable=fp32-positions"
+GPT = "softmax norm bias-gelu dropout-add dropout-add-norm cross-entropy"
+# What a fusion in the summary stands for, in training. The others launch no kernel of their own.
+KERNELS = {
+    "softmax": "softmax",
+    "norm": "norm",
+    "bias-gelu": "activation",
+    "swiglu": "activation",
+    "glu": "activation",
+    "dropout-add": "dropout_add",
+    "dropout-add-norm": "dropout_add_norm",
+    "cross-entropy": "cross_entropy",
+    "ulysses-loss": "cross_entropy",
+    "rotary": "rotary",
+}
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    return lambda dialect: Miniature(dialect, tmp_path / dialect)
+
+
+def families(trained):
+    suffixes = ("_forward", "_dropout_backward", "_backward", "_qk")
+    found = set()
+    for kernel in trained.kernels:
+        found.add(next((kernel.removesuffix(s) for s in suffixes if kernel.endswith(s)), kernel))
+    return found
+
+
+def assert_says_what_ran(trained, expected):
+    fused = trained.summary("fused")
+    assert sorted(fused) == sorted(expected.split())
+    assert families(trained) == {KERNELS[name] for name in fused if name in KERNELS}
+    assert trained.ranks[0]["built"] == trained.ranks[0]["loaded"]
+    assert bool(trained.ranks[0]["sdpa"]) == any("sdpa" in name for name in fused)
+    assert "is not applied" not in trained.errors
+
+
+@pytest.mark.parametrize(
+    ("dialect", "arguments", "options", "expected"),
+    [
+        pytest.param(
+            DS,
+            "--deepspeed --curriculum-seqlen=16",
+            "",
+            f"{GPT} linear-bias qkv",
+            id="gpt-with-a-cropped-mask",
+        ),
+        pytest.param(
+            DS,
+            f"{ROPE} --rotary-percent=0.5 --reset-attention-mask --no-mem-efficient-ln",
+            "",
+            f"{GPT} next-norm linear-bias qkv rotary",
+            id="documents-and-torchs-norm",
+        ),
+        pytest.param(
+            DS,
+            f"{LLAMA} --deepspeed --untie-embeddings-and-output-weights",
+            f"{SDPA} {LINEAR}",
+            "norm swiglu dropout-add dropout-add-norm next-norm cross-entropy "
+            "linear-cross-entropy rotary qkv sdpa",
+            id="llama-sdpa",
+        ),
+        pytest.param(
+            DS,
+            f"{LLAMA} --use-flash-attn-v2",
+            f"{SDPA} --enable=rope-angles",
+            "norm swiglu dropout-add dropout-add-norm next-norm cross-entropy "
+            "rotary qkv flash-sdpa",
+            id="llama-flash",
+        ),
+        pytest.param(
+            BS,
+            f"--deepspeed {POSITIONS}=rotary --glu-activation=geglu",
+            "",
+            f"{GPT.replace('bias-gelu', 'glu')} next-norm rotary",
+            id="geglu",
+        ),
+        pytest.param(
+            BS,
+            f"{POSITIONS}=alibi --glu-activation=swiglu",
+            f"{SDPA} {LINEAR}",
+            "norm swiglu dropout-add dropout-add-norm next-norm cross-entropy "
+            "linear-cross-entropy sdpa",
+            id="alibi-sdpa",
+        ),
+        pytest.param(
+            BS,
+            f"--deepspeed {POSITIONS}=rotary --glu-activation=reglu --checkpoint-activations",
+            SDPA,
+            "norm glu dropout-add dropout-add-norm cross-entropy rotary sdpa",
+            id="rotary-sdpa-recomputed",
+        ),
+        pytest.param(
+            BS,
+            "--prefix-lm --glu-activation=liglu",
+            SDPA,
+            f"{GPT.replace('bias-gelu', 'glu')} next-norm",
+            id="prefix",
+        ),
+    ],
+)
+def test_fp32_gradients_equal_the_unpatched_models(checkout, dialect, arguments, options, expected):
+    mini = checkout(dialect)
+    ours = mini.train(arguments, options)
+    theirs = mini.train(arguments, f"{options} --disable=kernels,sdpa")
+    assert theirs.summary("fused") == ["nothing"]
+    assert not theirs.kernels and not theirs.ranks[0]["sdpa"]
+    assert largest_error(ours, theirs) < 2e-5
+    assert_says_what_ran(ours, expected)
+    if "--num-key-value-heads" in arguments:
+        assert set(ours.ranks[0]["sdpa"]) == {(4, 2)}  # K and V are never repeated
+        assert ours.launches("rotary_qk") == 2 * 3  # layers, times forward, backward and evaluation
+    if "next-norm" in expected:
+        assert ours.launches("norm_backward") == 2  # the model's first norm and its last
+
+
+@pytest.mark.parametrize(
+    ("dialect", "arguments", "more"),
+    [
+        (DS, "--deepspeed --recompute-granularity=selective", "linear-bias qkv"),
+        (BS, "--fp32-residual-connection", "next-norm"),
+    ],
+)
+def test_dropout_and_16_bit_logits(checkout, dialect, arguments, more):
+    mini = checkout(dialect)
+    arguments += " --bf16 --attention-dropout=0.0001 --hidden-dropout=0.0001"
+    ours = mini.train(arguments)
+    assert_says_what_ran(ours, f"{GPT} attention-dropout half-logits {more}")
+    assert "softmax_dropout_backward" in ours.kernels
+    assert any("cross_entropy_backward-bf16" in label for label in ours.ranks[0]["loaded"])
+    assert largest_error(ours, mini.train(arguments, "--disable=kernels")) < 0.06
+    assert "constraints for invoking" not in ours.output
+    # Batch, heads, two lengths, two tensors of two bytes; recomputation leaves one layer of two.
+    mib = 2 * 4 * 24 * 24 * 2 * 2 * (1 if "selective" in arguments else 2) / 2**20
+    assert f"would save about {mib:.3g} MiB" in ours.summary("note")[0]
+
+
+def test_the_loss_under_ulysses(checkout):
+    mini, arguments = checkout(DS), "--ds-sequence-parallel-size=2 --use-flash-attn-builder --bf16"
+    ours = mini.train(arguments, ranks=2)
+    assert largest_error(ours, mini.train(arguments, "--disable=kernels,sdpa", ranks=2)) < 0.06
+    expected = "norm bias-gelu dropout-add dropout-add-norm ulysses-loss half-logits linear-bias"
+    assert_says_what_ran(ours, f"{expected} flash-sdpa")
+    assert not any("cross_entropy" in x and "fp32" in x for x in ours.ranks[0]["loaded"])
+
+
+def test_rope_angles_gives_the_pipeline_models_embedding(checkout):
+    mini = checkout(DS)
+    pipeline, left = (
+        mini.train(f"{ROPE} {flag}", "--disable=kernels") for flag in ("--deepspeed", "")
+    )
+    mended = mini.train(ROPE, "--enable=rope-angles")
+    losses = [run.tensors["loss"] for run in (pipeline, mended, left)]
+    assert abs(losses[1] - losses[0]) < 1e-5 < 1e-4 < abs(losses[2] - losses[0])
+    assert ["rope-angles`" in run.output for run in (pipeline, mended, left)] == [0, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options"),
+    [
+        (f"{POSITIONS}=alibi", SDPA),
+        (f"{POSITIONS}=alibi --prefix-lm", ""),
+        (f"{POSITIONS}=rotary", ""),
+    ],
+)
+def test_fp32_positions_brings_16_bits_close_to_fp32(checkout, arguments, options):
+    mini = checkout(BS)
+    arguments += " --seq-length=600 --num-layers=1"
+    plain = {"MEGATRON_KERNELS_BACKEND": "torch"}
+    exact = mini.train(arguments, **plain)
+    rounded = mini.train(f"{arguments} --bf16", options, **plain)
+    mended = mini.train(f"{arguments} --bf16", f"{options} {EXACT}", **plain)
+    name = "encoder.layers.0.self_attention.query_key_value.weight"
+    queries = [
+        run.tensors[name].view(4, 3, 8, -1)[0, 0].float() for run in (exact, rounded, mended)
+    ]
+    errors = [torch.dist(each, queries[0]) / queries[0].norm() for each in queries[1:]]
+    assert errors[1] < 0.03 and errors[1] < errors[0] / 2
+    assert ["fp32-positions`" in r.summary("WARNING")[-1] for r in (rounded, mended)] == [1, 0]
+    if options:
+        assert "--enable fp32-positions" in ", ".join(rounded.summary("not used"))
+        assert not rounded.ranks[0]["sdpa"] and mended.ranks[0]["sdpa"]
+
+
+def test_rotary_embedding_works_with_cached_keys(checkout):
+    results = checkout(BS).train(f"{POSITIONS}=rotary --generate=3").tensors
+    torch.testing.assert_close(results["cached"], results["whole"])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "environment", "reason"),
+    [
+        ("--attention-dropout=0.1", {}, "no fused attention for cpu and float32"),
+        ("--use-flash-attn-triton", {"MINI_SDPA_FACTOR": 1.05}, "differs from our softmax by 5%"),
+    ],
+)
+def test_without_a_sound_fused_kernel_our_softmax_runs(checkout, arguments, environment, reason):
+    trained = checkout(DS).train(arguments, SDPA, **environment)
+    assert reason in ", ".join(trained.summary("not used"))
+    assert "softmax" in trained.summary("fused")
+    assert "softmax_forward" in trained.kernels
+    assert trained.ranks[0]["built"] == trained.ranks[0]["loaded"]
+
+
+def test_the_forks_own_classes_reach_the_kernels_through_the_extensions(checkout):
+    trained = checkout(BS).train("--deepspeed", "--disable=softmax,norm")
+    assert {"softmax_backward", "norm_backward"} <= trained.kernels
+    assert "the fork's own softmax or norm calls" in ", ".join(trained.summary("note"))
+
+
+@pytest.mark.parametrize(
+    ("dialect", "arguments", "options", "config"),
+    [
+        (DS, f"{LLAMA} --bf16 --attention-dropout=0.1", f"{SDPA} {LINEAR}", "{}"),
+        (
+            BS,
+            "--deepspeed --seq-length=136 --curriculum-seqlen=13",
+            "",
+            '{"curriculum_learning":{}}',
+        ),
+    ],
+)
+def test_a_job_needs_no_compiler_after_build(
+    checkout, tmp_path, dialect, arguments, options, config
+):
+    mini, cache = checkout(dialect), {"MEGATRON_KERNELS_CACHE": tmp_path / "cache"}
+    (tmp_path / "ds.json").write_text(config)
+    arguments += f" --deepspeed-config={tmp_path}/ds.json"
+    command = [*launching.launcher(None, 1), "megatron_kernels", "build", f"--backend={BACKEND}"]
+    done = launching.run([*command, "--run", *mini.words(arguments, options)], **cache)
+    assert int(done.stdout.split()[0]) < 40
+    assert mini.train(arguments, options, MEGATRON_KERNELS_NO_JIT=1, **cache).kernels

@@ -1,0 +1,172 @@
+"""Counts what a training step would ask of a GPU, on a CPU: launches, bytes, products and memory.
+
+The model has its real size, but an op on a large tensor only allocates its result. A launch takes
+the time of its bytes or of its arithmetic, whichever is longer, at an H200's rates. The sum of
+those times is the step's floor: a bound, and no timing. tools/time_step.py is the command.
+"""
+
+import collections
+import dataclasses
+import math
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from megatron_kernels.megatron.fusions import torch_attention
+
+BYTES_A_SECOND = 4.27e12  # of a large copy on an H200
+FLOPS = 788e12  # of a large bf16 matrix product there
+
+_LARGE = 2**16  # elements
+_NO_LAUNCH = {
+    *("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize_", "set_"),
+    *("_unsafe_view", "lift_fresh", "_local_scalar_dense", "scalar_tensor"),
+    *("is_pinned", "is_same_size"),
+}
+_READS_NOTHING = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
+_READS_WHAT_IT_WRITES = {"embedding", "index", "index_select", "gather"}
+_OVERWRITES_FIRST = {"copy_", "zero_", "fill_"}
+_PRODUCTS = {"mm", "addmm", "addmm_", "bmm", "baddbmm"}
+
+
+@dataclasses.dataclass
+class Tally:
+    launches: int = 0
+    bytes: int = 0
+    seconds: float = 0.0
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _bytes(tensors: Iterable[Tensor]) -> int:
+    """An expanded axis is read once."""
+    return sum(
+        t.element_size()
+        * math.prod(n if step else min(n, 1) for n, step in zip(t.shape, t.stride(), strict=True))
+        for t in tensors
+    )
+
+
+def _allocate_only(op: Any, args: Any, kwargs: Any) -> Any:
+    """Small results are ones, so that a loss or a norm stays finite."""
+    real_of: dict[Tensor, Tensor] = {}
+
+    def on_meta(tensor: Tensor) -> Tensor:
+        twin = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+        real_of[twin] = tensor
+        return twin
+
+    def on_cpu(twin: Tensor) -> Tensor:
+        if twin in real_of:  # the op works in place
+            return real_of[twin]
+        result = torch.empty_strided(twin.shape, twin.stride(), dtype=twin.dtype)
+        return result if twin.numel() > _LARGE else result.fill_(1)
+
+    args, kwargs = tree_map_only(Tensor, on_meta, (args, kwargs))
+    if "device" in kwargs:
+        kwargs["device"] = torch.device("meta")
+    return tree_map_only(Tensor, on_cpu, op(*args, **kwargs))
+
+
+def _traffic(op: Any, args: Sequence[Any], kwargs: Any, outputs: list[Tensor]) -> int:
+    name, inputs = op._opname, _tensors((args, kwargs))
+    read, written = _bytes(inputs), _bytes(outputs)
+    if name in _READS_NOTHING:
+        return written
+    if name in _READS_WHAT_IT_WRITES:
+        return 2 * written
+    if name == "index_put_":
+        return 2 * _bytes(inputs[1:])
+    if name in _OVERWRITES_FIRST or (name == "baddbmm" and kwargs.get("beta") == 0):
+        return read - _bytes(inputs[:1]) + written
+    named = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False))
+    return read // 2 + written if named.get("causal") else read + written
+
+
+class Counter(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.tallies: dict[str, Tally] = collections.defaultdict(Tally)
+        self.peak_bytes = 0
+        self._sizes: dict[int, int] = {}  # of the live storages
+        self._live_bytes = 0
+
+    def restart(self) -> None:
+        self.tallies.clear()
+        self.peak_bytes = self._live_bytes
+
+    def count(self, name: str, moved: int, flops: float = 0) -> None:
+        tally = self.tallies[name]
+        tally.launches += 1
+        tally.bytes += moved
+        tally.seconds += max(moved / BYTES_A_SECOND, flops / FLOPS)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = op._opname, kwargs or {}
+        if name in ("_fused_adamw_", "_fused_adam_"):  # reads four tensors, and writes three
+            return self.count(f"aten::{name}", 7 * _bytes(args[0]))
+        launches = op.namespace in ("aten", "megatron_kernels")
+        launches = launches and not op.is_view and name not in _NO_LAUNCH
+        sizes = [t.numel() for t in _tensors((args, kwargs))]
+        sizes += [math.prod(args[0])] if name in ("zeros", "ones", "full") else []
+        # The norm of a gradient that was never computed could make DeepSpeed skip the step.
+        skips = launches and (max(sizes, default=0) > _LARGE or "norm" in name)
+        result = _allocate_only(op, args, kwargs) if skips else op(*args, **kwargs)
+        outputs = _tensors(result)
+        for output in outputs:
+            self._watch(output.untyped_storage())
+        if launches:
+            flops = 2 * outputs[0].numel() * args[-1].shape[-2] if name in _PRODUCTS else 0
+            self.count(f"{op.namespace}::{name}", _traffic(op, args, kwargs, outputs), flops)
+        return result
+
+    def _watch(self, storage: torch.UntypedStorage) -> None:
+        if (key := storage._cdata) not in self._sizes:
+            self._sizes[key] = storage.nbytes()
+            self._live_bytes += storage.nbytes()
+            self.peak_bytes = max(self.peak_bytes, self._live_bytes)
+            weakref.finalize(storage, self._release, key)
+
+    def _release(self, key: int) -> None:
+        self._live_bytes -= self._sizes.pop(key)
+
+
+class _FlashAttention(torch.autograd.Function):
+    """Costs and keeps what a GPU's kernel does. Backward has five products to forward's two."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, counter: Counter, causal: bool, q: Tensor, k: Tensor, v: Tensor
+    ) -> Tensor:
+        context = torch.empty_like(q)
+        ctx.counter, ctx.flops = counter, (2 if causal else 4) * q.numel() * k.shape[-2]
+        ctx.save_for_backward(q, k, v, context)
+        counter.count("sdpa", _bytes((q, k, v, context)), ctx.flops)
+        return context
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        ctx.counter.count("sdpa", 2 * _bytes(saved), 2.5 * ctx.flops)
+        return None, None, *(torch.empty_like(x) for x in saved[:3])
+
+
+def use_gpu_kernels(counter: Counter) -> None:
+    """Where torch would pick other kernels on a CPU."""
+
+    def attention(q: Tensor, k: Tensor, v: Tensor, *_: Any, is_causal: bool, **__: Any) -> Tensor:
+        return _FlashAttention.apply(counter, is_causal, q, k, v)
+
+    def dropout(x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+        return torch.native_dropout(x, p, True)[0] if training and p else x
+
+    F.scaled_dot_product_attention, F.dropout = attention, dropout
+    torch_attention.examine = lambda problem: torch_attention.Verdict(None, problem.group > 1)
