@@ -1,5 +1,7 @@
 """Checks the real megatron-core after `install()`, in a process of its own."""
 
+# ruff: noqa: E402
+
 import importlib.util
 import inspect
 
@@ -11,18 +13,15 @@ from megatron_kernels import ops
 
 mk.install()
 
-from megatron.core import (
-    parallel_state,
-    tensor_parallel,
-)
-from megatron.core.fusions import fused_bias_dropout, fused_cross_entropy  # noqa: E402
-from megatron.core.fusions.fused_softmax import FusedScaleMaskSoftmax  # noqa: E402
-from megatron.core.models.common.embeddings import rope_utils  # noqa: E402
-from megatron.core.models.gpt import gpt_layer_specs  # noqa: E402
-from megatron.core.transformer import TransformerConfig  # noqa: E402
-from megatron.core.transformer.enums import AttnMaskType  # noqa: E402
-from megatron.core.transformer.mlp import MLP  # noqa: E402
-from megatron.core.transformer.utils import attention_mask_func  # noqa: E402
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.fusions import fused_bias_dropout, fused_cross_entropy
+from megatron.core.fusions.fused_softmax import FusedScaleMaskSoftmax
+from megatron.core.models.common.embeddings import rope_utils
+from megatron.core.models.gpt import gpt_layer_specs
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.mlp import MLP
+from megatron.core.transformer.utils import attention_mask_func
 
 
 def check_softmax(kind, sq, sk, mask):

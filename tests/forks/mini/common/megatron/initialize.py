@@ -9,7 +9,8 @@ from .model.transformer import bias_dropout_add_fused_train
 
 def initialize_megatron(extra_args_provider=None, allow_no_cuda=False):
     set_global_variables(complete(parse_args(extra_args_provider)))
-    torch.distributed.init_process_group("gloo")
+    if not torch.distributed.is_initialized():
+        torch.distributed.init_process_group("gloo")
     torch.manual_seed(get_args().seed)
     _compile_dependencies()
     # As the forks' warm-up does, this draws random numbers before the weights are drawn.

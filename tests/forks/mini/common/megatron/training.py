@@ -30,9 +30,24 @@ def get_model(model_provider):
     return [model.to(get_args().params_dtype)]
 
 
+class GradientDescent:
+    """torch's optimizers take seconds to import."""
+
+    def __init__(self, parameters):
+        self.parameters = list(parameters)
+
+    def zero_grad(self):
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def step(self):
+        for parameter in self.parameters:
+            parameter.data -= get_args().lr * parameter.grad
+
+
 def setup_model_and_optimizer(model_provider):
     model = get_model(model_provider)
-    return model, torch.optim.SGD(model[0].parameters(), get_args().lr), None
+    return model, GradientDescent(model[0].parameters()), None
 
 
 def train_step(forward_step_func, data_iterator, model, optimizer, scheduler):
