@@ -27,14 +27,22 @@ from megatron_kernels.runtime.prebuild import Request
 
 BATCH = 48  # kernels in one source file, which share the time spent on the vendor's headers
 STATISTICS = 6  # narrow accesses with a reason: a mean and rstd, in up to three copies of a loop
+MERGED_STATISTICS = 8  # three read and three written, the loss, and the target's logit
 RECORD = Path(__file__).with_name("resident_warps.json")  # by architecture and tuning problem
 TUNED_ARCHS = ("sm_90", "gfx90a")
 
-# The tables whose kernels read a row from two tensors or more.
-TWO_INPUTS = {
-    *("softmax_backward", "causal_softmax_backward", "softmax_dropout_backward"),
-    *("add_norm", "norm_backward", "norm_backward_from_output", "add_norm_backward"),
-    *("two_inputs", "inputs_with_sums", "rotary"),
+# By table: the vectors that a kernel reads for each that a thread holds, where that is not one.
+INPUTS = {
+    "softmax_backward": 2,
+    "causal_softmax_backward": 2,
+    "softmax_dropout_backward": 2,
+    "add_norm": 2,
+    "norm_backward": 2,
+    "norm_backward_from_output": 2,
+    "add_norm_backward": 2,
+    "two_inputs": 2,
+    "inputs_with_sums": 2,
+    "rotary": 6,
 }
 
 
@@ -48,7 +56,7 @@ def row_loads(request: Request) -> int:
     schedule, table_name = request.schedules[0], request.problem.split("/")[1]
     if schedule.tier == "streamed" and table_name != "rotary":
         return schedule.vectors  # a pass may read only one of the tensors
-    return schedule.vectors * (2 if table_name in TWO_INPUTS else 1)
+    return schedule.vectors * INPUTS.get(table_name, 1)
 
 
 def fault(request: Request, usage: Usage, recorded_warps: dict[str, int]) -> str:
@@ -58,7 +66,8 @@ def fault(request: Request, usage: Usage, recorded_warps: dict[str, int]) -> str
     if usage.spilled_bytes:
         return "spills"
     small_mask = "-fp32-masked" in label  # four keys to a vector, so four bytes of mask
-    if not usage.wide_loads or (usage.narrow_accesses > STATISTICS and not small_mask):
+    allowed = MERGED_STATISTICS if "-extended" in label else STATISTICS
+    if not usage.wide_loads or (usage.narrow_accesses > allowed and not small_mask):
         return "narrow accesses"
     if not is_tuned(request):
         return ""
