@@ -1,13 +1,24 @@
 """The pieces that sit between a fork and the ops, on the emulated kernels, without a fork."""
 
+import argparse
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import megatron_kernels as mk
 from megatron_kernels import ops
 from megatron_kernels.megatron.fixes import attention, positions
-from megatron_kernels.megatron.fusions import dropout_add, flash, masks, torch_attention
+from megatron_kernels.megatron.fusions import (
+    dropout_add,
+    dropout_add_norm,
+    flash,
+    masks,
+    norms,
+    torch_attention,
+)
+from megatron_kernels.megatron.fusions.fusion import Run
 from megatron_kernels.megatron.stand_ins import extensions
 
 MODULES = {stand_in.module: stand_in.contents() for stand_in in extensions.PATCHES}
@@ -113,6 +124,33 @@ def test_dropout_add_takes_any_bias_that_the_layer_expands(launched, kind):
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(*(torch.autograd.grad(y, bias, dy, True) for y in (ours, theirs)))
     assert "dropout_add_forward" in launched()
+
+
+def test_a_norm_made_inside_a_recomputed_block_is_not_used_outside_it(launched, monkeypatch):
+    monkeypatch.setitem(norms._is_rms, norms.LayerNorm, False)
+    norm, x = norms.LayerNorm(8), torch.randn(3, 8, requires_grad=True)
+
+    def block(x):
+        return dropout_add_norm._add_and_normalize(norm, x, None, x, 0.0, True)
+
+    norm(block(x))
+    assert launched() == {"dropout_add_norm_forward"}
+    assert norm(checkpoint(block, x, use_reentrant=True)).requires_grad
+    torch.testing.assert_close(norm(block(x).mul_(x)), F.layer_norm(2 * x * x, (8,)))
+
+
+@pytest.mark.parametrize(
+    ("script", "gpt", "causal"),
+    [
+        ("pretrain_gpt5b.py", True, True),
+        ("roberts_gravity.py", True, True),
+        ("pretrain_prefix_lm.py", True, False),
+        ("Pretrain-BERT.py", False, False),
+    ],
+)
+def test_the_scripts_name_tells_the_model(script, gpt, causal):
+    run = Run(argparse.Namespace(), script=script)
+    assert (run.is_gpt, run.is_causal) == (gpt, causal)
 
 
 def test_grouped_heads_are_laid_out_in_thirds():

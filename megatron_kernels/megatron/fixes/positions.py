@@ -60,7 +60,7 @@ def _forward_with_alibi(
     original: Callable[..., Any], self: Any, x: Tensor, mask: Tensor | None, **kwargs: Any
 ) -> Any:
     if kwargs.get("alibi") is not None and x.dtype != torch.float32:
-        if slopes := vars(self).get("alibi_slopes"):
+        if slopes := alibi.slopes_of(self, kwargs["alibi"]):
             causal = masks.is_causal(self.attn_mask_type)
             kwargs["alibi"] = _ExactAlibi(slopes, None if causal else mask)
         else:

@@ -51,7 +51,7 @@ def append(x: Tensor, extra: Tensor) -> Tensor:
 
 
 def note_slopes(layer: Any) -> None:
-    """Gives the attention of a BigScience layer `alibi_slopes`, if its bias is plain ALiBi."""
+    """Tells the attention of a BigScience layer its slopes, if its bias is plain ALiBi."""
     bias, attention = layer.alibi, layer.self_attention
     if bias is None:
         return
@@ -64,4 +64,10 @@ def note_slopes(layer: Any) -> None:
         layer_scale = attention.layer_number if attention.apply_query_key_layer_scaling else 1
         # Rounded, so that the layers find each other's features in the cache.
         unit = round(attention.norm_factor / layer_scale, 9)
-        attention.alibi_slopes = tuple(unit * slope for slope in slopes.flatten().tolist())
+        attention.plain_alibi = bias, tuple(unit * slope for slope in slopes.flatten().tolist())
+
+
+def slopes_of(attention: Any, bias: Tensor) -> Slopes | None:
+    """None unless `bias` is the one that `note_slopes` checked."""
+    checked, slopes = vars(attention).get("plain_alibi", (None, None))
+    return slopes if checked is bias else None

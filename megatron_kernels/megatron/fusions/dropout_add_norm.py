@@ -27,7 +27,7 @@ def _add_and_normalize(norm: Any, *terms: Any) -> Tensor:
         y, total = mk.bias_dropout_add_rms_norm(*terms, **options)
     else:
         y, total = mk.bias_dropout_add_layer_norm(*terms, norm_bias=norm.bias, **options)
-    norms.handover.ready = norms.Precomputed(norm, total, norms.version_of(total), y)
+    norms.handover.ready = norms.Precomputed(norm, total, norms.state_of(total), y)
     return total
 
 

@@ -107,14 +107,17 @@ class Run:
         """That share a layer."""
         return self.args.tensor_model_parallel_size
 
+    def script_is(self, *kinds: str) -> bool:
+        """The script, and no argument, chooses the model. Its name has the kind as a word."""
+        return not set(kinds).isdisjoint(re.split(r"[^a-z0-9]", self.script.lower()))
+
     @property
     def is_gpt(self) -> bool:
-        """The script, and no argument, chooses the model."""
-        return not re.search(r"bert|t5|_ict|vit|vision", self.script)
+        return self.script_is("gpt") or not self.script_is("bert", "t5", "ict", "vit", "vision")
 
     @property
     def is_causal(self) -> bool:
-        return self.is_gpt and not re.search(r"prefix|ul2|non_causal", self.script)
+        return self.is_gpt and not self.script_is("prefix", "ul2", "t0")
 
     @property
     def is_pipeline_model(self) -> bool:
@@ -124,7 +127,7 @@ class Run:
     def changes_length(self) -> bool:
         """As in curriculum learning, and in generating text."""
         config = Path(self.option("deepspeed_config", None) or "")
-        return "generat" in self.script or (
+        return self.script_is("generate", "generation") or (
             config.is_file() and b"curriculum_learning" in config.read_bytes()
         )
 

@@ -103,6 +103,8 @@ def _plan_linear(gpt: ModuleType) -> list[Edit]:
     edits = [_plan_head(gpt), patching.wrap(gpt, "parallel_lm_logits", project)]
     if hasattr(gpt, "LMHeadPipe"):
         patching.expect_known("megatron.model.transformer", "LMHeadPipe")
+        linear = "ColumnParallelLinear.forward", "LinearWithGradAccumulationAndAsyncCommunication"
+        patching.expect_known("megatron.core.tensor_parallel.layers", *linear)
         edits.append(patching.wrap(gpt.LMHeadPipe, "forward", untied))
     return edits
 

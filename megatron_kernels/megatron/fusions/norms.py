@@ -32,7 +32,7 @@ class Precomputed(NamedTuple):
 
     norm: torch.nn.Module
     x: Tensor
-    version: int
+    state: tuple[object, ...]  # of x, when y was made
     y: Tensor
 
 
@@ -43,8 +43,9 @@ class _Handover(threading.local):
 handover = _Handover()
 
 
-def version_of(x: Tensor) -> int:
-    return 0 if x.is_inference() else x._version
+def state_of(x: Tensor) -> tuple[object, ...]:
+    """It changes with a write, and when x leaves a recomputed block: y would have no gradient."""
+    return 0 if x.is_inference() else x._version, x.grad_fn
 
 
 def is_rms(norm: Any) -> bool:
@@ -78,7 +79,7 @@ def _any_set(norm: Any, *flags: str) -> bool:
 
 def _forward(original: Callable[[Any, Tensor], Tensor], norm: Any, x: Tensor) -> Tensor:
     ready, handover.ready = handover.ready, None
-    if ready and ready.norm is norm and ready.x is x and ready.version == version_of(x):
+    if ready and ready.norm is norm and ready.x is x and ready.state == state_of(x):
         return ready.y
     if not is_fused(norm):
         if type(norm) not in _is_rms:

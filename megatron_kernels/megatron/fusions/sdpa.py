@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from megatron_kernels.megatron import patching
-from megatron_kernels.megatron.fusions import alibi, flash, masks, torch_attention
+from megatron_kernels.megatron.fusions import flash, masks, torch_attention
+from megatron_kernels.megatron.fusions.alibi import Slopes, note_slopes, slopes_of
 from megatron_kernels.megatron.fusions.fusion import Fusion, Run
 from megatron_kernels.megatron.fusions.torch_attention import Problem, Verdict
 from megatron_kernels.megatron.patching import Edit
 
+_KNOWN_PARTS = {"FusedScaleMaskSoftmax", "Dropout", "SoftmaxDropout"}
 _PADDING = (
     "a mask that is not causal can hide a whole row, for which some versions of torch give NaN"
 )
@@ -27,13 +29,16 @@ def _needs_fp32_positions(dtype: torch.dtype) -> bool:
     return dtype != torch.float32 and "fp32-positions" not in patching.record.applied
 
 
-def _verdict(attention: Any, problem: Problem) -> Verdict:
+def _verdict(attention: Any, problem: Problem, slopes: Slopes | None = None) -> Verdict:
+    parts = attention.scale_mask_softmax, attention.attention_dropout
     if not masks.is_causal(attention.attn_mask_type):
         verdict = Verdict(_PADDING)
     elif problem.alibi and _needs_fp32_positions(problem.dtype):
         verdict = Verdict(_ROUNDED_ALIBI)
-    elif problem.alibi and not hasattr(attention, "alibi_slopes"):
+    elif problem.alibi and slopes is None:
         verdict = Verdict("the layers' bias is not plain ALiBi")
+    elif not {type(part).__name__ for part in parts} <= _KNOWN_PARTS:
+        verdict = Verdict("the layers have a softmax or a dropout of another class")
     else:
         verdict = torch_attention.examine(problem)
     if verdict.obstacle:
@@ -52,10 +57,16 @@ def _dropout_p(attention: Any) -> float:
 
 
 def _attend(
-    attention: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, verdict: Verdict
+    attention: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    verdict: Verdict,
+    slopes: Slopes | None = None,
 ) -> Tensor:
     scale = (attention.scale_mask_softmax.scale or 1.0) / attention.norm_factor
-    slopes, dropout_p = vars(attention).get("alibi_slopes"), _dropout_p(attention)
+    dropout_p = _dropout_p(attention)
     with torch_attention.dropout_seed(attention) if dropout_p else contextlib.nullcontext():
         context = torch_attention.attend(
             q, k, v, scale, dropout_p, mask, slopes, verdict.takes_groups
@@ -90,12 +101,13 @@ def _whole_forward(
     if layer_past is None and not get_key_value:
         mask = _beyond_causal(self, attention_mask, len(x))
         extras = _dropout_p(self) > 0, mask is not None, alibi is not None
-        verdict = _verdict(self, Problem(x.device, x.dtype, len(x), features, 1, *extras))
+        slopes = None if alibi is None else slopes_of(self, alibi)
+        verdict = _verdict(self, Problem(x.device, x.dtype, len(x), features, 1, *extras), slopes)
         if not verdict.obstacle:
             q, k, v = self.query_key_value(x)[0].unflatten(-1, (-1, 3, features)).unbind(3)
             if self.position_embedding_type.name == "rotary":
                 q, k = _rotate(self, q, k)
-            return self.dense(_attend(self, q, k, v, mask, verdict))
+            return self.dense(_attend(self, q, k, v, mask, verdict, slopes))
     return original(
         self,
         x,
@@ -122,7 +134,7 @@ def _plan(transformer: ModuleType) -> list[Edit]:
         return [patching.wrap(transformer.CoreAttention, "forward", _core_forward)]
     patching.expect_known(transformer, "ParallelAttention.forward")
     return [
-        patching.after_init(transformer.ParallelTransformerLayer, alibi.note_slopes),
+        patching.after_init(transformer.ParallelTransformerLayer, note_slopes),
         patching.wrap(transformer.ParallelAttention, "forward", _whole_forward),
     ]
 

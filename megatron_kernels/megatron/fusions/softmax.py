@@ -94,9 +94,9 @@ def _obstacle(run: Run) -> str | None:
 
 def _maskings(run: Run) -> Iterator[tuple[bool, bool]]:
     """Whether the calls have a mask, and whether they are causal."""
-    if run.is_causal or "t5" in run.script or run.ahead:
+    if run.is_causal or run.script_is("t5") or run.ahead:
         yield False, True
-    if masks.has_documents(run) or "t5" in run.script or run.ahead:
+    if masks.has_documents(run) or run.script_is("t5") or run.ahead:
         yield True, True
     if not run.is_causal or run.ahead:
         yield True, False

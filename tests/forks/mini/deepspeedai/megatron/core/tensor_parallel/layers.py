@@ -20,7 +20,7 @@ class LinearWithGradAccumulationAndAsyncCommunication(torch.autograd.Function):
         return dy @ weight, dy.flatten(0, 1).T @ x.flatten(0, 1), dbias, None, None, None
 
 
-class Linear(torch.nn.Linear):
+class ColumnParallelLinear(torch.nn.Linear):
     def __init__(self, inputs, outputs, skip_bias_add=False, bias=True):
         super().__init__(inputs, outputs, bias and get_args().add_bias_linear)
         self.skip_bias_add = skip_bias_add
