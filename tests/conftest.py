@@ -33,13 +33,14 @@ def pytest_addoption(parser):
     parser.addoption(
         "--toolchains",
         action="store_true",
-        help="also run the slow tests that need the vendors' compilers, SYCL or MPI",
+        help="also run the tests that need the vendors' compilers, SYCL or MPI, and the slow ones",
     )
     parser.addoption("--fuzz-seeds", type=int, default=4, help="of 100 calls each")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "backends(*names): the only backends that `device` takes")
+    config.addinivalue_line("markers", "slow: compiles for a long time, so needs --toolchains")
     torch.set_num_threads(1)
 
 
@@ -62,7 +63,8 @@ def pytest_collection_modifyitems(config, items):
         ]
     slow_allowed = config.getoption("--toolchains") or wanted or os.environ.get("CI")
     for item in items:
-        if item.get_closest_marker("toolchain") and not slow_allowed:
+        slow = item.get_closest_marker("toolchain") or item.get_closest_marker("slow")
+        if slow and not slow_allowed:
             item.add_marker(pytest.mark.skip(reason="slow: pass --toolchains"))
         for marker, needed, reason in (("gpu", 1, "a GPU"), ("multi_gpu", 2, "two GPUs")):
             if item.get_closest_marker(marker) and gpus < needed:

@@ -50,10 +50,11 @@ class Gradient:
 
     def function(self, run: Callable[[Any], Any]) -> Any:
         """An autograd.Function around `run`, which computes a call's results."""
-        call_type, save = self._call_type, self.save
+        call_type, save, count = self._call_type, self.save, len(self._call_type._fields)
 
         def forward(ctx: Any, *args: Any) -> Any:
-            call = call_type(*args)
+            # The dispatcher leaves defaults out. With all there, the constructor is not needed.
+            call = tuple.__new__(call_type, args) if len(args) == count else call_type(*args)
             result = run(call)
             save(ctx, call, result)
             return result

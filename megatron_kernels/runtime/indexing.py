@@ -23,6 +23,7 @@ class Divisor(NamedTuple):
     shift: UInt32
 
 
+@functools.lru_cache(maxsize=256)
 def divisor(value: int) -> Divisor:
     shift = (value - 1).bit_length()
     return Divisor(value, 2**32 * (2**shift - value) // value + 1, shift)

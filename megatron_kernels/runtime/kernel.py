@@ -215,7 +215,7 @@ class Instance:
             params = ((NULL, tuple(sums)), *params)
         if stripes * tiles > MAX_INDEX:
             raise too_many_rows(rows)
-        grid = Grid(rows, cols, stripes, divisor(tiles))
+        grid = (rows, cols, stripes, divisor(tiles))
         packed = self._struct(NULL, self._max_grid_threads, (grid, *params))
         return array("Q", bytes(packed)), len(sums) * stripes * cols
 
@@ -251,10 +251,12 @@ class Instance:
 
 
 instances: dict[tuple[Backend, torch.device, Problem], Instance] = {}
+recent: dict[Hashable, Instance] = {}  # the same, by a row's exact width; see launch.py
 replays: dict[Hashable, Callable[[Any], Any]] = {}  # by signature; see replay.py
 
 
 def forget_instances() -> None:
     """For after a change of schedule or target."""
     instances.clear()
+    recent.clear()
     replays.clear()

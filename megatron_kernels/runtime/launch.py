@@ -19,12 +19,14 @@ from megatron_kernels.runtime.kernel import (
     Problem,
     default_schedule,
     instances,
+    recent,
     span,
     widest_span,
 )
 from megatron_kernels.runtime.structs import NULL, Pointer
 
 VECTOR_BYTES = 16
+_MAX_RECENT = 1024  # widths may change with every step
 
 
 class Launched(NamedTuple):
@@ -112,23 +114,33 @@ class Launch:
     ) -> None:
         """`table` names the kernel's schedules, and `sums` has a `total` for each column sum."""
         backend, device, width = self._backend, self._device, self._width
-        recording = prebuild.state.recording
-        target = (recording and recording.target) or backend.target(device)
-
         ragged = self._ragged or cols % width != 0 or self._common_stride % width != 0
-        default = default_schedule(target, table, choices, ragged, span(cols, width))
-        problem = Problem(kernel, table, choices, len(sums), widest_span(default), width, ragged)
-        if recording is not None:
-            request, _ = problem.resolve(backend, target)
-            recording.requests[request] = None
-            return
-
-        instance = instances.get((backend, device, problem))
+        recording = prebuild.state.recording
+        key = (backend, device, kernel, choices, table, len(sums), cols, width, ragged)
+        instance = None if recording else recent.get(key)
         if instance is None:
-            instance = instances[backend, device, problem] = Instance(backend, device, problem)
+            target = (recording and recording.target) or backend.target(device)
+            reach = widest_span(default_schedule(target, table, choices, ragged, span(cols, width)))
+            problem = Problem(kernel, table, choices, len(sums), reach, width, ragged)
+            if recording is not None:
+                request, _ = problem.resolve(backend, target)
+                recording.requests[request] = None
+                return
+            if len(recent) >= _MAX_RECENT:
+                recent.clear()
+            instance = recent[key] = _instance(backend, device, problem)
+
         words, partial_sums = instance.pack(rows, cols, sums, params)
         instance.run(words, partial_sums)
         self.launched = Launched(instance, words, partial_sums)
+
+
+def _instance(backend: Backend, device: torch.device, problem: Problem) -> Instance:
+    key = (backend, device, problem)
+    instance = instances.get(key)
+    if instance is None:
+        instance = instances[key] = Instance(backend, device, problem)
+    return instance
 
 
 def with_contiguous_rows(tensor: Tensor) -> Tensor:

@@ -196,7 +196,7 @@ class _Operator:
         for slot in self._tensor_slots:
             if call[slot] is not None:
                 has_fp64 |= call[slot].dtype is torch.float64
-                if recording is None:
+                if key is None and recording is None:  # a freed tensor has no signature
                     check_storage(call._fields[slot], call[slot])
         result = call.outputs()
         outputs = result if type(result) is tuple else (result,)
@@ -214,9 +214,10 @@ class _Operator:
     def check(self, call: Any) -> None:
         device = call[0].device
         for slot in self._tensor_slots:
-            name, tensor = call._fields[slot], call[slot]
+            tensor = call[slot]
             if tensor is None:
                 continue
+            name = self.fields[slot]
             if tensor.device != device:
                 raise ValueError(
                     f"{name} is on {tensor.device}, but must be on {device} with {call._fields[0]}"

@@ -19,7 +19,7 @@ _MAX_REPLAYS = 1024  # shapes may change with every step
 
 
 def signature(call: Any, tensor_slots: Sequence[int]) -> tuple[Any, ...] | None:
-    """All that an op's checks and launch look at. None for anything but plain, dense tensors."""
+    """All that an op's checks and launch look at. None for anything but plain, whole tensors."""
     parts: list[Any] = [*call]
     for slot in tensor_slots:
         t = call[slot]
@@ -31,8 +31,9 @@ def signature(call: Any, tensor_slots: Sequence[int]) -> tuple[Any, ...] | None:
             except RuntimeError:  # it has no storage
                 return None
             dtype = t.dtype
-            has_memory = address != t.storage_offset() * dtype.itemsize
-            parts[slot] = (t.shape, t.stride(), dtype, t.device, address % VECTOR_BYTES, has_memory)
+            if address == t.storage_offset() * dtype.itemsize and t.numel():  # its storage is freed
+                return None
+            parts[slot] = (t.shape, t.stride(), dtype, t.device, address % VECTOR_BYTES)
     return (*parts, type(call), backend_for(call[0]))
 
 
@@ -60,16 +61,22 @@ class Replay(NamedTuple):
 
 def remember(key: Hashable, call: Any, outputs: Sequence[Tensor], launched: Launched) -> None:
     """Does nothing if an address is that of a temporary copy, or of two arguments."""
-    # An argument is passed from its start. An output may also be passed from its middle.
-    spans = [(t.data_ptr(), 1) if isinstance(t, Tensor) else (0, 0) for t in call]
-    spans += [(t.data_ptr(), t.nbytes) for t in outputs]
+    places: dict[int, list[int]] = {}
+    for place, tensor in enumerate((*call, *outputs)):
+        if isinstance(tensor, Tensor):
+            places.setdefault(tensor.data_ptr(), []).append(place)
     addresses = []
     for word in launched.instance.address_words:
-        if address := launched.words[word]:
-            owners = [i for i, (start, size) in enumerate(spans) if 0 <= address - start < size]
-            if len(owners) != 1:
-                return
-            addresses.append((word, owners[0], address - spans[owners[0]][0]))
+        address = start = launched.words[word]
+        if address == 0:
+            continue
+        if address not in places:  # an output may also be passed from its middle
+            around = (t.data_ptr() for t in outputs if 0 < address - t.data_ptr() < t.nbytes)
+            start = next(around, address)
+        owners = places.get(start, [])
+        if len(owners) != 1:
+            return
+        addresses.append((word, owners[0], address - start))
     if len(replays) >= _MAX_REPLAYS:
         replays.clear()
     layouts = [(tuple(t.shape), t.stride(), t.dtype) for t in outputs]

@@ -34,6 +34,7 @@ def test_sub_groups_of_32(device, name, monkeypatch, fresh_instances):
     assert_accurate(case(name, (2, 2, 9, 2048), BF16), device)
 
 
+@pytest.mark.slow
 @pytest.mark.backends("cuda-emulated", "hip-emulated", "gpu")
 @pytest.mark.parametrize(
     "name",

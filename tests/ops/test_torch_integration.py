@@ -90,7 +90,7 @@ WITH_A_FLOAT = {
         *((name, float, "aot_eager") for name in WITH_A_FLOAT),
         ("scale and dropout_p", np.float64, "aot_eager"),
         ("p and eps", np.float32, "eager"),
-        ("eps", float, "inductor"),
+        pytest.param("eps", float, "inductor", marks=pytest.mark.slow),
     ],
 )
 def test_one_compiled_graph_serves_every_float(device, name, kind, compiler):
@@ -111,6 +111,7 @@ def test_one_compiled_graph_serves_every_float(device, name, kind, compiler):
         compiled(inputs["x"], kind(-0.5))
 
 
+@pytest.mark.slow
 @one_kernel_backend
 def test_modules_under_inductor(device):
     torch.compiler.reset()
