@@ -53,10 +53,11 @@ def draw(results: Sequence[Measurement], title: str) -> str:
 def _legend(colours: dict[str, str]) -> Iterator[str]:
     entries = [(name, colour, "forward") for name, colour in colours.items()]
     entries += [(direction, "black", direction) for direction in _DASHES]
-    for number, (label, colour, direction) in enumerate(entries):
-        x = _LEFT + 140 * number
+    x = _LEFT
+    for label, colour, direction in entries:
         yield from _series([(x, 50), (x + 20, 50)], colour, direction, label == OURS)
         yield _text(x + 28, 54, label, anchor="start")
+        x += 60 + 7 * len(label)
 
 
 def _panel(title: str, lines: Lines, colours: dict[str, str]) -> Iterator[str]:
@@ -83,8 +84,11 @@ def _panel(title: str, lines: Lines, colours: dict[str, str]) -> Iterator[str]:
             labelled = x(width)
             yield _text(labelled, _BOTTOM + 16, str(width))
     for (name, direction), points in reversed(lines.items()):  # ours on top
-        places = [(x(width), y(percent)) for width, percent in points]
-        yield from _series(places, colours[name], direction, name == OURS)
+        # An odd width takes another kernel than its neighbours, so no line leads to it.
+        even = [point for point in points if point[0] % 2 == 0]
+        for joined in (even, *([point] for point in points if point not in even)):
+            places = [(x(width), y(percent)) for width, percent in joined]
+            yield from _series(places, colours[name], direction, name == OURS)
 
 
 def _series(

@@ -121,7 +121,7 @@ def _correctness(report: Report) -> str:
         return f"FAILED: {len(faults)} of the steps, first {next(iter(faults))}. {count}."
     if done.count(results.OK) < len(checks):
         return f"Unfinished: {count}, and none failed."
-    return f"Passed: {count}."
+    return f"Passed all {len(checks)} checks."
 
 
 def _speed(section: str, rows: Sequence[_Row]) -> str:

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
+from xml.etree import ElementTree
 
 import pytest
 import toolchains
@@ -215,6 +216,15 @@ def test_bench_reports_every_op_both_ways_and_plots(run, tmp_path):
     assert len(timed) == len(WORKLOADS) * 2 * 2
     assert not report["on_gpu"]
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_an_svg_plot_needs_no_matplotlib(run, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "megatron_kernels.bench.plot", None)
+    bench = ["bench", "--backend", "torch", "--ops", "swiglu", "--width", "63,64", "--plot"]
+    assert "needs matplotlib" in run(*bench, tmp_path / "bench.pdf", status=2)
+    run(*bench, tmp_path / "bench.SVG")
+    points = ElementTree.parse(tmp_path / "bench.SVG").findall("{*}g/{*}circle")
+    assert len(points) == 8  # two widths, both ways, ours and eager
 
 
 def test_bench_does_not_credit_a_peer_with_a_wrong_result(run, monkeypatch):

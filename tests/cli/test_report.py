@@ -71,7 +71,7 @@ def test_a_killed_report_goes_on_where_it_stopped(tmp_path, capsys):
         assert not status.exists() or "(zombie)" in status.read_text()
 
     page = (out / "report.md").read_text()
-    assert "Passed: 4 of 4 checks" in page
+    assert "Passed all 4 checks" in page
     assert "| rotary_qk | 128 |" in page
     assert "times mean nothing" in page
     assert "times mean nothing" in printed
