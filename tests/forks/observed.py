@@ -114,6 +114,8 @@ if __name__ == "__main__":
         redirect_cuda()
     if kind := os.environ["OBSERVED_PRETEND"]:
         pretend(kind)
+    if error := os.environ.pop("OBSERVED_PLANT", ""):
+        importlib.import_module("planting").plant(*error.split())
     logits = set()
     if "OBSERVED_RELEASED" not in os.environ:
         record_logits(logits)

@@ -126,7 +126,9 @@ def test_scalar_copies(mock):
 
 def test_t5_gets_its_cross_attention_mask_and_returns_a_loss(mock, monkeypatch):
     source = """
-        import torch
+        import argparse, torch
+        args = argparse.Namespace(num_layers=2, decoder_num_layers=None)
+        def get_args(): return args
         class Language(torch.nn.Module):
             def forward(self, a, b, c, d, e, f, retriever=None, enc_dec_attn_mask=None):
                 return enc_dec_attn_mask
@@ -142,7 +144,8 @@ def test_t5_gets_its_cross_attention_mask_and_returns_a_loss(mock, monkeypatch):
     known = fingerprint([mock.folder / "megatron"], name, "T5Model.forward")
     monkeypatch.setitem(guards.known, f"{name}:T5Model.forward", {known: "mock"})
     monkeypatch.setattr(sys, "argv", [str(script)])
-    assert mock.load("t5", name).T5Model().forward("mask") == "mask"
+    t5 = mock.load("t5", name)
+    assert (t5.T5Model().forward("mask"), t5.args.decoder_num_layers) == ("mask", 2)
 
 
 def test_spawn_workers(mock, monkeypatch):

@@ -1,5 +1,6 @@
 """A model's life in the real forks: it is saved, resumed, evaluated, converted and sampled from."""
 
+import importlib.util
 import re
 import shutil
 import subprocess
@@ -8,7 +9,7 @@ import pytest
 import torch
 from distributed import launching
 from forks.test_argonne import AURORA
-from forks.training import GPT_KERNELS, SENTENCES, assert_follows
+from forks.training import GPT_KERNELS, ON_GPU, SENTENCES, assert_follows
 
 pytestmark = pytest.mark.fork
 
@@ -17,9 +18,9 @@ BIGSCIENCE, TURKU = "bigscience-workshop", "TurkuNLP"
 RELEASED = "d488d80"
 # What sets BLOOM's and LUMI's scripts apart. They train in bf16, as a pipeline, without ZeRO.
 BLOOM = (
-    "--position-embedding-type=alibi --embed-layernorm --sync-tp-duplicated-parameters "
-    "--checkpoint-activations --deepspeed-activation-checkpointing --weight-decay=0.1"
-)
+    "--position-embedding-type=alibi --embed-layernorm --weight-decay=0.1 "
+    "--checkpoint-activations --deepspeed-activation-checkpointing"
+) + " --sync-tp-duplicated-parameters" * ON_GPU  # gloo cannot average a parameter
 FLAT = "--no-pipeline-parallel"
 SLICED = {"zero_optimization": {"stage": 3, "sub_group_size": 20000}}
 RECIPES = {
@@ -89,35 +90,45 @@ def test_off_cuda_the_optimizer_is_the_one_that_cuda_has(fork):
     assert_follows(train("xpu"), train("cuda"), "fp32")
 
 
-def test_deepspeedais_checkpoint_is_evaluated_split_and_decoded_from(fork, tmp_path):
-    deepspeedai, job = fork(DEEPSPEEDAI), {"deepspeed": False, "dtype": "fp32"}
-    model = "--use-rotary-position-embeddings"
-    job["options"] = "--enable rope-angles"
-    trained = deepspeedai.train(f"{model} --save={tmp_path}/one --save-interval=8", **job)
-    folders = f"--load-dir={tmp_path}/one", f"--save-dir={tmp_path}/two"
-    split = "--target-tensor-parallel-size=2"
-    deepspeedai.tool("tools/checkpoint_util.py", "--model-type=GPT", *folders, split)
-    loading = f"{model} --load={tmp_path}/two --no-load-optim --no-load-rng --skip-train"
-    evaluated = deepspeedai.train(f"{loading} --tensor-model-parallel-size=2", ranks=2, **job)
+def test_deepspeedais_checkpoint_is_converted_evaluated_and_decoded_from(fork, tmp_path):
+    deepspeedai, model = fork(DEEPSPEEDAI), "--use-rotary-position-embeddings"
+    job = {"dtype": "fp32", "pretend": "cuda", "options": "--enable rope-angles"}
+    trained = deepspeedai.train(f"{model} --save={tmp_path} --save-interval=8", **job)
+    folders = f"--input_folder={tmp_path}/global_step8", f"--output_folder={tmp_path}/one"
+    deepspeedai.tool("tools/convert_checkpoint/deepspeed_to_megatron.py", *folders)
+    job["deepspeed"] = False
+    loading = f"{model} --load={tmp_path}/one --no-load-optim --no-load-rng"
+    evaluated = deepspeedai.train(f"{loading} --skip-train", **job)
     assert evaluated.validation_loss == pytest.approx(trained.validation_loss, rel=1e-4)
 
-    decoded = deepspeedai.train(f"{model} --load={tmp_path}/one", script="decoding.py", **job)
+    decoded = deepspeedai.train(loading, script="decoding.py", **job)
     assert float(re.findall(r"largest difference: (\S+)", decoded.output)[0]) < 1e-4
     assert decoded.kernels >= {"softmax_forward", "rotary"}
 
     (tmp_path / "one/iter_0000008/mp_rank_00/model_optim_rng.pt").write_bytes(b"cut short")
-    failed = deepspeedai.train(f"{model} --load={tmp_path}/one", status=1, **job)
+    failed = deepspeedai.train(loading, status=1, **job)
     assert "no checkpoint was loaded" in failed.errors
+
+
+def test_a_bf16_pipeline_resumes_from_a_universal_checkpoint(fork, tmp_path):
+    deepspeedai = fork(DEEPSPEEDAI)
+    whole = deepspeedai.train(f"--save={tmp_path} --save-interval=4", pretend="cuda")
+    converter = importlib.util.find_spec("deepspeed").origin.replace(
+        "__init__", "checkpoint/ds_to_universal"
+    )
+    folders = f"--input_folder={tmp_path}/global_step4", f"--output_folder={tmp_path}/universal"
+    deepspeedai.tool(converter, *folders)
+    resumed = deepspeedai.train(f"--load={tmp_path} --universal-checkpoint", pretend="cuda")
+    torch.testing.assert_close(resumed.losses, whole.losses[4:], rtol=1e-3, atol=0)
 
 
 def test_turkus_checkpoint_is_converted_and_sampled_from(fork, tmp_path):
     turku, converters = fork(TURKU), "tools/convert_checkpoint"
-    whole = turku.train(f"--save={tmp_path} --save-interval=4")
+    turku.train(f"--save={tmp_path} --save-interval=4")
     saved = f"--input_folder={tmp_path}/global_step4"
 
     turku.tool(f"{converters}/ds_to_universal.py", saved, f"--output_folder={tmp_path}/universal")
-    resumed = turku.train(f"--load={tmp_path} --universal-checkpoint")
-    torch.testing.assert_close(resumed.losses, whole.losses[4:], rtol=1e-3, atol=0)
+    assert list((tmp_path / "universal/zero").glob("*query_key_value.weight/fp32.pt"))
 
     turku.tool(f"{converters}/deepspeed_to_megatron.py", saved, f"--output_folder={tmp_path}/plain")
     (tmp_path / "prompt").write_text("The statement")
@@ -144,7 +155,7 @@ def test_turkus_checkpoint_is_converted_and_sampled_from(fork, tmp_path):
         pytest.param(
             DEEPSPEEDAI,
             "--decoder-seq-length=48 --vocab-extra-ids=100",
-            {"script": "pretrain_t5.py", "deepspeed": False},
+            {"script": "pretrain_t5.py", "deepspeed": False, "pretend": "cuda"},
             id="t5",
         ),
     ],

@@ -79,11 +79,15 @@ class Result:
 
     @property
     def kernels(self):
-        """Launched on any rank, all of which must have used the compiled backend."""
+        """Launched on any rank, all of which must have used the compiled backend.
+
+        "rotary" stands for either of its kernels.
+        """
         launches = [each for rank in self.ranks for each in rank["launches"]]
         assert all(rank["launches"] for rank in self.ranks)
         assert {backend for backend, _, _ in launches} == {COMPILED}
-        return {kernel for _, kernel, _ in launches}
+        names = {kernel for _, kernel, _ in launches}
+        return names | ({"rotary"} if "rotary_qk" in names else set())
 
 
 def _write_other_formats(folder):
@@ -96,7 +100,7 @@ def _write_other_formats(folder):
     index = (folder / "text_text_document.idx").read_bytes()
     (count,) = struct.unpack_from("<Q", index, 18)
     lengths = np.frombuffer(index, np.int32, count, 34)
-    starts = np.arange(0, count, 4, dtype=np.int64)
+    starts = np.array([*range(0, count, 4), count], np.int64)
     parts = index[:26], struct.pack("<Q", len(starts)), np.minimum(lengths, lengths % 13 + 3)
     addresses = index[34 + 4 * count : 34 + 12 * count]
     (folder / "sentences.idx").write_bytes(b"".join([*parts, addresses, starts]))
@@ -117,7 +121,7 @@ class Fork:
             Workspace.create(checkout, copy, self._environment())
             _write_other_formats(copy)
             origin.write_text(str(checkout))
-        for script in ("observed.py", "decoding.py"):
+        for script in ("observed.py", "decoding.py", "planting.py"):
             shutil.copy(Path(__file__).with_name(script), copy)
 
     def _environment(self, released=None, **extra):

@@ -22,16 +22,13 @@ _STORED = frozenset(
         "deepspeed.runtime.fp16.loss_scaler.LossScaler",
         "deepspeed.runtime.zero.config.ZeroStageEnum",
         "deepspeed.utils.tensor_fragment.fragment_address",
-        "megatron.core.enums.ModelType",
-        "megatron.enums.AttnMaskType",
-        "megatron.enums.PositionEmbeddingType",
-        "megatron.model.enums.ModelType",
         "numpy._core.multiarray._reconstruct",
         "numpy.core.multiarray._reconstruct",
         "numpy.dtype",
         "numpy.ndarray",
     }
 )
+_ENUM_MODULES = ("megatron.enums", "megatron.core.enums", "megatron.model.enums")
 
 
 def _enum_member(kind: Any, name: str) -> enum.Enum:
@@ -53,6 +50,8 @@ def _allowed_in(path: Any) -> list[Any]:
     """Only what the file names is imported."""
     named = set(torch.serialization.get_unsafe_globals_in_checkpoint(path))
     allowed: list[Any] = [(pkgutil.resolve_name(name), name) for name in named & _STORED]
+    listed = [pkgutil.resolve_name(n) for n in named if n.rpartition(".")[0] in _ENUM_MODULES]
+    allowed += [kind for kind in listed if isinstance(kind, enum.EnumMeta)]
     allowed += [(_SUBSTITUTES[name], name) for name in named & _SUBSTITUTES.keys()]
     if "numpy.dtype" in named:
         import numpy

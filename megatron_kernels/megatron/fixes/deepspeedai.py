@@ -75,7 +75,13 @@ def _plan_t5(t5_model: ModuleType) -> list[Edit]:
         has_loss = self.post_process and self.add_decoder and isinstance(output, tuple)
         return output[0] if has_loss and not self.return_moe_loss else output
 
-    return [patching.wrap(t5_model.T5Model, "forward", forward)]
+    def construct(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        given = t5_model.get_args()  # the fork's own example has --num-layers only
+        given.decoder_num_layers = given.decoder_num_layers or given.num_layers
+        original(*args, **kwargs)
+
+    model = t5_model.T5Model
+    return [patching.wrap(model, "__init__", construct), patching.wrap(model, "forward", forward)]
 
 
 def _unavailable(why: str, *functions: str) -> Mapping[str, object]:

@@ -44,7 +44,7 @@ def collected(parameters: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
 class Gap(NamedTuple):
     difference: float  # |ours - theirs| / |theirs|
     scale: float  # by how much ours is the larger, along theirs
-    scale_noise: float  # the scale that a difference of that size may give by chance
+    scale_noise: float  # the scale that the rest of the difference may give by chance
 
 
 def gap(ours: Tensor, theirs: Tensor) -> Gap:
@@ -62,6 +62,7 @@ def gap(ours: Tensor, theirs: Tensor) -> Gap:
     used = squares > 0
     whole, median = along.sum() / squares.sum(), (along[used] / squares[used]).median()
     difference = float(error.norm() / theirs.norm())
+    across = float((error - whole * theirs).norm() / theirs.norm())
     # The noise in `theirs` shortens the projection, and few elements cancel less well.
-    noise = difference**2 + 3 * difference / math.sqrt(min(theirs.shape[1], 1024))
+    noise = across**2 + 3 * across / math.sqrt(min(theirs.numel(), 1024))
     return Gap(difference, max(float(whole), float(median), key=abs), noise)

@@ -1,0 +1,52 @@
+"""Plants an error of 3% in one op, for `verify` to find.
+
+As a script it runs the cases in a JSON file, each in a forked process, to import torch only once.
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+
+import megatron_kernels as mk
+from megatron_kernels.cli.main import main
+from megatron_kernels.megatron.fusions import torch_attention
+from megatron_kernels.megatron.patching import record
+
+FACTOR = 1.03
+
+
+def plant(op, direction):
+    owner = torch_attention if op == "attend" else mk
+    original = getattr(owner, op)
+
+    def spoil(x):
+        if direction == "forward":
+            return x * FACTOR
+        x = x.clone()
+        if x.requires_grad:
+            x.register_hook(lambda gradient: gradient * FACTOR)
+        return x
+
+    def wrong(*args, **kwargs):
+        result = original(*args, **kwargs)
+        is_self_check = sys._getframe(1).f_globals is vars(torch_attention)
+        if "kernels" in record.disabled or is_self_check:
+            return result
+        return spoil(result) if torch.is_tensor(result) else tuple(map(spoil, result))
+
+    setattr(owner, op, wrong)
+
+
+if __name__ == "__main__":
+    import torch._dynamo  # which an optimizer would import in each child
+
+    for case in json.loads(Path(sys.argv[1]).read_text()):
+        if (child := os.fork()) == 0:
+            if case["op"]:
+                plant(case["op"], case["direction"])
+            os._exit(main(["verify", "--json", *case["words"]]))
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        print(f"status {status}\f", flush=True)

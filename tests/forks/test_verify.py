@@ -1,0 +1,153 @@
+"""`verify`, on the miniature Megatron."""
+
+import json
+import os
+import sys
+from argparse import Namespace
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+import torch
+from distributed import launching
+from forks.miniature import BACKEND, Miniature
+
+from megatron_kernels.cli.main import main
+from megatron_kernels.errors import SettingError
+from megatron_kernels.megatron.verify import comparison, gradients
+from megatron_kernels.megatron.verify.arguments import Sandbox
+from megatron_kernels.megatron.verify.training import Training
+
+ROPE = "--use-rotary-position-embeddings"
+LLAMA = f"{ROPE} --deepspeed --swiglu --normalization=rmsnorm --no-add-bias-linear"
+# For each op that a fusion calls: a dialect, its arguments, and the options of `run`.
+USERS = {
+    "scaled_masked_softmax": ("deepspeedai", "", ""),
+    "layer_norm": ("deepspeedai", "", ""),
+    "bias_gelu": ("deepspeedai", "", ""),
+    "bias_dropout_add": ("deepspeedai", "", ""),
+    "bias_dropout_add_layer_norm": ("deepspeedai", "", ""),
+    "vocab_parallel_cross_entropy": ("deepspeedai", "", ""),
+    "linear_cross_entropy": ("deepspeedai", "", "--enable=linear-cross-entropy"),
+    "rms_norm": ("deepspeedai", LLAMA, ""),
+    "bias_dropout_add_rms_norm": ("deepspeedai", LLAMA, ""),
+    "rotary_embedding": ("deepspeedai", LLAMA, "--disable=qkv"),
+    "attend": ("deepspeedai", "", "--attention=sdpa"),
+    "rotary_embedding_qk": ("bigscience", "--position-embedding-type=rotary", ""),
+    "gated_activation": ("deepspeedai", LLAMA, ""),
+}
+
+
+def verify(checkout, arguments="", options="", ranks=1, backend="torch", **environment):
+    command = launching.launcher("torchrun" if ranks > 1 else None, ranks)
+    command += ["megatron_kernels", "verify", *checkout.words(arguments, options)]
+    settings = {"MEGATRON_KERNELS_BACKEND": backend, "CUDA_VISIBLE_DEVICES": "", **environment}
+    return launching.finish(launching.start(command, launching.environment(**settings)))
+
+
+def test_it_finds_an_error_of_3_percent_in_each_op_through_the_noise_of_bf16(tmp_path):
+    checkouts = {name: Miniature(name, tmp_path / name) for name in ("deepspeedai", "bigscience")}
+    planted = [(op, way, USERS[op]) for op in USERS for way in ("forward", "backward")]
+    sound = [(None, None, user) for user in dict.fromkeys(USERS.values())]
+    cases = [
+        {"op": op, "direction": way, "words": checkouts[name].words(f"{arguments} --bf16", options)}
+        for op, way, (name, arguments, options) in sound + planted
+    ]
+    (tmp_path / "cases.json").write_text(json.dumps(cases, default=str))
+    command = [sys.executable, Path(__file__).with_name("planting.py"), tmp_path / "cases.json"]
+    done = launching.run(command, MEGATRON_KERNELS_BACKEND="torch", CUDA_VISIBLE_DEVICES="")
+    misjudged = []
+    for case, printed in zip(cases, done.stdout.split("\f")[:-1], strict=True):
+        text, _, status = printed.rpartition("status ")
+        assert text.strip(), done.stderr[-3000:]
+        expected = ["gradients differ beyond their bounds"] if case["op"] else []
+        if (json.loads(text)["failures"][-1:], int(status)) != (expected, len(expected)):
+            misjudged.append((case["op"], case["direction"], json.loads(text)["parameters"][0]))
+    assert not misjudged, "\n".join(map(str, misjudged))
+
+
+def test_it_passes_the_kernels_on_two_ranks_with_dropout_off(tmp_path):
+    arguments = "--deepspeed --train-iters=9 --attention-dropout=0.1 --hidden-dropout=0.1"
+    done = verify(Miniature("deepspeedai", tmp_path), arguments, "--json --steps=3", 2, BACKEND)
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    assert (report["passed"], report["ranks"], report["backend"]) == (True, 2, BACKEND)
+    assert report["unfused"]["launches"] == 0 < report["fused"]["launches"]
+    assert len(report["steps"]) == 3
+    assert report["compared"] > 40
+
+
+def test_a_failure_is_a_table_that_names_the_parameters(tmp_path):
+    checkout = Miniature("deepspeedai", tmp_path)
+    wrong = "(loss * (1 + 0.01 * get_args().masked_softmax_fusion)).backward()"
+    checkout.edit("training.py", "loss.backward()", wrong)
+    done = verify(checkout)
+    assert done.returncode == 1
+    for words in ("FAILED: gradients differ", "layers.", " 1.000%", "peak memory", "None of our"):
+        assert words in done.stdout
+
+
+def test_it_says_what_to_shrink_if_the_unfused_model_does_not_fit(tmp_path):
+    checkout = Miniature("deepspeedai", tmp_path)
+    too_large = "torch.empty(2**60 * (not get_args().masked_softmax_fusion))"
+    checkout.edit("training.py", "optimizer.zero_grad()", too_large)
+    done = verify(checkout)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "the unfused model does not fit" in done.stderr
+    assert "--micro-batch-size" in done.stderr
+
+
+def test_a_script_that_takes_no_step_does_not_pass(tmp_path):
+    (tmp_path / "idle.py").write_text("raise SystemExit")
+    command = [sys.executable, "-m", "megatron_kernels", "verify", tmp_path / "idle.py"]
+    done = launching.finish(launching.start(command, launching.environment()))
+    assert done.returncode == 1
+    assert "without a training step" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"), [([], "name the script"), (["--steps=0", "x.py"], "1 or more")]
+)
+def test_it_refuses_bad_arguments(arguments, message, capsys):
+    assert main(["verify", *arguments]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_nothing_is_saved_or_reported(tmp_path):
+    config = tmp_path / "config.json"
+    config.write_text('{"wandb": {"enabled": true}, "fp16": {"initial_scale_power": 32}}')
+    given = dict.fromkeys(("save", "load", "tensorboard_dir", "log_path", "trace_dir"), "theirs")
+    args = Namespace(**given, deepspeed=True, deepspeed_config=str(config), wandb_project="theirs")
+    with ExitStack() as cleanup:
+        Sandbox(cleanup).change(args, fused=True)
+        assert [name for name, value in vars(args).items() if value == "theirs"] == ["load"]
+        assert Path(args.deepspeed_config).read_text() == '{"fp16": {"initial_scale_power": 12}}'
+        config.write_text("{")
+        with pytest.raises(SettingError, match="cannot be read"):
+            Sandbox(cleanup).change(Namespace(deepspeed=True, deepspeed_config=config), fused=True)
+    assert not os.path.exists(args.trace_dir)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"losses": [float("nan")]}, "the loss differs"),
+        ({"weight_sums": {"w": 2.0}}, "same weights"),
+        ({"gradients": {}}, "gradients differ"),
+        ({"gradients": {"w": torch.full((4, 8), torch.nan)}}, "gradients differ"),
+    ],
+)
+def test_what_cannot_be_compared_fails(change, words):
+    sound = {"losses": [1.0], "weight_sums": {"w": 1.0}, "gradients": {"w": torch.ones(4, 8)}}
+    assert comparison.compare(Training(**sound), Training(**sound), 0).failures == []
+    (failure,) = comparison.compare(Training(**sound | change), Training(**sound), 0).failures
+    assert words in failure
+
+
+def test_small_rows_count_as_much_as_large_ones():
+    torch.manual_seed(0)
+    theirs = torch.randn(3, 32, 64) * torch.tensor([0.01, 0.01, 1])[:, None, None]
+    ours = theirs * torch.tensor([1.03, 1.03, 1])[:, None, None]
+    gap = gradients.gap(gradients.sample(ours), gradients.sample(theirs))
+    assert gap.difference < 0.001
+    assert gap.scale == pytest.approx(0.03, rel=1e-3)
