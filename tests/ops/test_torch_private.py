@@ -13,7 +13,7 @@ PACKAGE = Path(mk.__file__).parent
 def private_names(path):
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Attribute):
-            names = [ast.unparse(node)]
+            names = [ast.unparse(node).partition("(")[0]]  # a call's arguments are not its path
         elif isinstance(node, ast.Import):
             names = [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
