@@ -65,6 +65,26 @@ def test_torch_six_and_numpy_float(mock):
     assert np.float is float
 
 
+def test_given_mask(mock):
+    source = """
+        class AttnMaskType: padding, causal = 1, 2
+        class FusedScaleMaskSoftmax:
+            def __init__(self): self.attn_mask_type = AttnMaskType.causal
+            def forward_torch_softmax(self, input, mask):
+                if self.attn_mask_type == AttnMaskType.causal:
+                    assert mask is None
+                    mask = "its own"
+                return mask
+    """
+    softmax = mock.load(
+        "given-mask", "megatron.model.fused_softmax", source
+    ).FusedScaleMaskSoftmax()
+    assert [softmax.forward_torch_softmax(0, mask) for mask in ("given", None)] == [
+        "given",
+        "its own",
+    ]
+
+
 def test_single_config(mock):
     mock.write({"deepspeed/__init__.py": "def initialize(config, args): return vars(args).copy()"})
     source = "import deepspeed\ndef setup(config, args):\n"

@@ -37,10 +37,26 @@ def _plan_single_config(training: ModuleType) -> list[Edit]:
     return [patching.wrap(training.deepspeed, "initialize", initialize)]
 
 
+def _plan_given_mask(fused_softmax: ModuleType) -> list[Edit]:
+    """Without DeepSpeed the model passes its causal mask, and the unfused softmax refuses one."""
+    softmax = fused_softmax.FusedScaleMaskSoftmax
+    unfused = getattr(softmax, "forward_torch_softmax", None)
+    if not unfused or not patching.contains(unfused, "AttnMaskType.causal: assert mask is None"):
+        return []
+
+    def forward(original: Callable[..., Any], self: Any, input: Any, mask: Any) -> Any:
+        kind = self.attn_mask_type if mask is None else fused_softmax.AttnMaskType.padding
+        with patching.swapped(vars(self), attn_mask_type=kind):
+            return original(self, input, mask)
+
+    return [patching.wrap(softmax, "forward_torch_softmax", forward)]
+
+
 PATCHES = (
     StandIn(
         "torch-six", "torch._six", lambda: {"inf": math.inf}, lambda: "megatron.mpu" in sys.modules
     ),
     Patch("numpy-float", "megatron.global_vars", _plan_numpy_float),
+    Patch("given-mask", "megatron.model.fused_softmax", _plan_given_mask),
     Patch("single-config", "megatron.training", _plan_single_config),
 )
