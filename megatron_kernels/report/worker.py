@@ -119,7 +119,7 @@ class Runner:
     def device_works(self) -> bool:
         try:
             # Random numbers, since a capture that failed leaves torch's generator unusable.
-            return torch.rand(1, device=self._device).item() < 1
+            return float(torch.rand(1, device=self._device)) < 1
         except Exception:
             return False
 
