@@ -22,7 +22,7 @@ SIGNATURES = {
     "swiglu": "x, bias=None, *, gate='first'",
     "bias_dropout_add": ADD,
     "bias_dropout_add_layer_norm": f"{ADD}, *, weight=None, norm_bias=None, eps=1e-05, "
-    + NORM_OPTIONS,
+    f"{NORM_OPTIONS}, memory_efficient=False",
     "bias_dropout_add_rms_norm": f"{ADD}, *, weight=None, eps=None, {NORM_OPTIONS}",
     "gated_activation": "x, bias=None, *, activation='silu', gate='first'",
     "vocab_parallel_cross_entropy": f"logits, target, label_smoothing=0.0, *, {LOSS_OPTIONS}",

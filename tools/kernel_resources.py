@@ -40,6 +40,7 @@ INPUTS = {
     "norm_backward": 2,
     "norm_backward_from_output": 2,
     "add_norm_backward": 2,
+    "add_norm_backward_from_output": 2,
     "two_inputs": 2,
     "inputs_with_sums": 2,
     "rotary": 6,

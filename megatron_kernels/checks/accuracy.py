@@ -126,7 +126,7 @@ class Checker:
         expected = []
         for name, dtype, theirs, truth in zip(names, dtypes, eager, exact, strict=True):
             floor = rounding_floor(dtype)
-            if case.workload.name.endswith("from_output") and name != "y":
+            if case.workload.name.endswith("from_output") and name not in ("y", "total"):
                 # These start from the rounded y: that error is given up, on top of eager's own.
                 floor += 2 * rounding_floor(dtypes[0])
             bound = max(2 * row_error(theirs.to(dtype), truth), floor)

@@ -151,8 +151,8 @@ def _gated(activation: str) -> Workload:
     return _activation(f"gated_{activation}", "gated_activation", fused, eager, 2, like="swiglu")
 
 
-def _dropout_add(norm: str = "") -> Workload:
-    name = f"bias_dropout_add_{norm}".rstrip("_")
+def _dropout_add(norm: str = "", from_output: bool = False) -> Workload:
+    op = f"bias_dropout_add_{norm}".rstrip("_")
 
     def inputs(make: Maker) -> Inputs:
         residual = make.x(dtype=torch.promote_types(make.dtypes.x, make.dtypes.other))
@@ -167,7 +167,8 @@ def _dropout_add(norm: str = "") -> Workload:
         options = (
             {**parameters, "eps": EPS, "out_dtype": normed_dtype(x, bias, residual)} if norm else {}
         )
-        return getattr(mk, name)(x, bias, residual, DROPOUT_P, **options)
+        saving = {"memory_efficient": True} if from_output else {}
+        return getattr(mk, op)(x, bias, residual, DROPOUT_P, **options, **saving)
 
     def eager(drop: Drop, x: Tensor, bias: Tensor, residual: Tensor, **parameters: Tensor) -> Any:
         total = (residual + drop(x + bias)).to(residual.dtype)
@@ -176,7 +177,8 @@ def _dropout_add(norm: str = "") -> Workload:
         return _eager_norm(total, **parameters).to(normed_dtype(x, bias, residual)), total
 
     passes = (4, 5) if norm else (3, 2)
-    return Workload(name, name, inputs, fused, eager, passes, "parameters other", drops=True)
+    name = f"{op}_from_output" if from_output else op
+    return Workload(name, op, inputs, fused, eager, passes, "parameters other", drops=True)
 
 
 def _target(make: Maker) -> Tensor:
@@ -276,6 +278,7 @@ WORKLOADS = {
         *map(_gated, ACTIVATIONS),
         _dropout_add(),
         _dropout_add("layer_norm"),
+        _dropout_add("layer_norm", from_output=True),
         _dropout_add("rms_norm"),
         _cross_entropy("cross_entropy"),
         _cross_entropy("cross_entropy_capped", like="cross_entropy", z_loss=0.01, soft_cap=8.0),

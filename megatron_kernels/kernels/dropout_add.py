@@ -64,6 +64,15 @@ class NormChoices(NamedTuple):
     rms: bool
 
 
+class NormBackwardChoices(NamedTuple):
+    x: torch.dtype
+    parameters: torch.dtype
+    total: torch.dtype
+    y: torch.dtype
+    rms: bool
+    from_output: bool
+
+
 class NormForwardParams(NamedTuple):
     source: Source
     affine: Affine
@@ -94,7 +103,8 @@ NORM_BACKWARD = Kernel(
     "dropout_add_norm_backward",
     "common/dropout_add.h",
     "NormBackward<DropoutAddSink<{x}, {total}>, "
-    "{total}, {parameters}, {y}, {schedule}, {rms}, false>",
-    NormChoices,
+    "std::conditional_t<{from_output}, {y}, {total}>, "
+    "{parameters}, {y}, {schedule}, {rms}, {from_output}>",
+    NormBackwardChoices,
     NormBackwardParams,
 )

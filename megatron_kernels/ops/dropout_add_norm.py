@@ -31,13 +31,25 @@ def bias_dropout_add_layer_norm(
     eps: float = 1e-5,
     zero_centered: bool = False,
     out_dtype: torch.dtype | None = None,
+    memory_efficient: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`layer_norm(total)` over the last axis, and `total`, which is `bias_dropout_add`'s result."""
     residual, p, seed = prepare(x, residual, p, training)
     bias, weight, norm_bias = in_one_dtype(bias=bias, weight=weight, norm_bias=norm_bias)
     rms = False
     y, total, _mean, _rstd = dropout_add_norm_forward(
-        x, bias, residual, weight, norm_bias, eps, rms, zero_centered, out_dtype, p, seed
+        x,
+        bias,
+        residual,
+        weight,
+        norm_bias,
+        eps,
+        rms,
+        zero_centered,
+        out_dtype,
+        p,
+        seed,
+        memory_efficient,
     )
     return y, total
 
@@ -77,6 +89,7 @@ class DropoutAddNormForward(NamedTuple):
     out_dtype: torch.dtype | None
     p: float
     seed: Tensor | None
+    memory_efficient: bool = False
 
     def add(self) -> DropoutAddForward:
         return DropoutAddForward(self.x, self.bias, self.residual, self.p, self.seed)
@@ -128,18 +141,33 @@ class DropoutAddNormForward(NamedTuple):
 
     def save(self, ctx: Any, y: Tensor, total: Tensor, mean: Tensor, rstd: Tensor) -> None:
         ctx.options = (self.rms, self.zero_centered, self.p, self.x.dtype, y.dtype)
-        ctx.save_for_backward(total, mean, rstd, self.weight, self.norm_bias, self.bias, self.seed)
+        ctx.total_dtype = total.dtype if self.memory_efficient else None
+        saved = y if self.memory_efficient else total
+        ctx.save_for_backward(saved, mean, rstd, self.weight, self.norm_bias, self.bias, self.seed)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None, dtotal: Tensor | None) -> tuple[Tensor, ...]:
-        total, mean, rstd, weight, norm_bias, bias, seed = ctx.saved_tensors
+        saved, mean, rstd, weight, norm_bias, bias, seed = ctx.saved_tensors
         rms, centered, p, x_dtype, y_dtype = ctx.options
         if dy is None:
-            dy = torch.zeros_like(total, dtype=y_dtype)
+            dy = torch.zeros_like(saved, dtype=y_dtype)
         dresidual, dx, dbias, dweight, dnorm_bias = dropout_add_norm_backward(
-            dy, dtotal, total, mean, rstd, weight, norm_bias, bias, seed, rms, centered, p, x_dtype
+            dy,
+            dtotal,
+            saved,
+            mean,
+            rstd,
+            weight,
+            norm_bias,
+            bias,
+            seed,
+            rms,
+            centered,
+            p,
+            x_dtype,
+            ctx.total_dtype,
         )
-        if passes_through(seed, x_dtype, total.dtype):
+        if passes_through(seed, x_dtype, dresidual.dtype):
             dx = dresidual
         return dx, dbias, dresidual, dweight, dnorm_bias
 
@@ -147,7 +175,7 @@ class DropoutAddNormForward(NamedTuple):
 class DropoutAddNormBackward(NamedTuple):
     dy: Tensor
     dtotal: Tensor | None
-    total: Tensor
+    total: Tensor  # or with `total_dtype`, y
     mean: Tensor
     rstd: Tensor
     weight: Tensor | None
@@ -158,10 +186,18 @@ class DropoutAddNormBackward(NamedTuple):
     zero_centered: bool
     p: float
     dx_dtype: torch.dtype
+    total_dtype: torch.dtype | None = None
+
+    @property
+    def from_output(self) -> bool:
+        return self.total_dtype is not None
 
     def add(self) -> DropoutAddBackward:
-        """With the total standing in for its gradient."""
-        return DropoutAddBackward(self.total, self.bias, self.seed, self.p, self.dx_dtype)
+        """With a tensor like the total standing in for its gradient."""
+        like_total = self.total
+        if self.total_dtype not in (None, like_total.dtype):
+            like_total = like_total.new_empty((), dtype=self.total_dtype).expand(like_total.shape)
+        return DropoutAddBackward(like_total, self.bias, self.seed, self.p, self.dx_dtype)
 
     def norm(self) -> NormBackward:
         return NormBackward(
@@ -174,15 +210,17 @@ class DropoutAddNormBackward(NamedTuple):
             eps=0.0,  # backward has rstd instead
             rms=self.rms,
             zero_centered=self.zero_centered,
-            from_output=False,
-            dx_dtype=self.total.dtype,
+            from_output=self.from_output,
+            dx_dtype=self.total_dtype or self.total.dtype,
         )
 
     def check(self) -> None:
         self.add().check()
         _check_parameters(self.total, self.bias, self.weight, self.norm_bias)
         self.norm().check()
-        check_like("dtotal", self.dtotal, self.total.shape, self.total.dtype)
+        if self.from_output:
+            check_like("dy", self.dy, self.total.shape, self.total.dtype)
+        check_like("dtotal", self.dtotal, self.total.shape, self.norm().dx_dtype)
 
     def outputs(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         dresidual, dweight, dnorm_bias = self.norm().outputs()
@@ -199,12 +237,13 @@ class DropoutAddNormBackward(NamedTuple):
         dnorm_bias: Tensor,
     ) -> None:
         norm, cols = self.norm(), dresidual.shape[-1]
-        choices = kernels.NormChoices(
+        choices = kernels.NormBackwardChoices(
             x=dx.dtype,
             parameters=parameter_dtype(dx.dtype, self.bias, self.weight, self.norm_bias),
             total=dresidual.dtype,
             y=self.dy.dtype,
             rms=self.rms,
+            from_output=self.from_output,
         )
         params = kernels.NormBackwardParams(
             sink=kernels.Sink(
@@ -223,7 +262,7 @@ class DropoutAddNormBackward(NamedTuple):
             kernels.NORM_BACKWARD,
             choices,
             params,
-            table="add_norm_backward",
+            table="add_norm_backward_from_output" if self.from_output else "add_norm_backward",
             rows=self.rstd.numel(),
             cols=cols,
             sums=[launch.total(dbias), *norm.sums(launch, dweight, dnorm_bias)],

@@ -14,6 +14,7 @@ TARGETS = [
 SUMS = {
     "norm_backward": 2,
     "norm_backward_from_output": 2,
+    "add_norm_backward_from_output": 3,
     "add_norm_backward": 3,
     "one_input_with_sums": 1,
     "inputs_with_sums": 2,

@@ -44,7 +44,7 @@ def test_100_steps_follow_the_unfused_run(fork, owner, arguments, job):
     [
         pytest.param(TK, f"{ALIBI} {TP2} {GLU}=reglu", {"ranks": 2}, id="alibi-tp2"),
         pytest.param(
-            BS, f"--reset-attention-mask {GLU}=liglu", {"deepspeed": False}, id="documents"
+            TK, f"--reset-attention-mask {GLU}=liglu", {"deepspeed": False}, id="documents"
         ),
         pytest.param(
             DS,

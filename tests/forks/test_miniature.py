@@ -55,7 +55,7 @@ def assert_says_what_ran(trained, expected):
             DS,
             "--deepspeed --curriculum-seqlen=16",
             "",
-            f"{GPT} linear-bias qkv",
+            f"{GPT} next-norm linear-bias qkv",
             id="gpt-with-a-cropped-mask",
         ),
         pytest.param(
@@ -130,7 +130,7 @@ def test_fp32_gradients_equal_the_unpatched_models(checkout, dialect, arguments,
 @pytest.mark.parametrize(
     ("dialect", "arguments", "more"),
     [
-        (DS, "--deepspeed --recompute-granularity=selective", "linear-bias qkv"),
+        (DS, "--deepspeed --recompute-granularity=selective", "next-norm linear-bias qkv"),
         (BS, "--fp32-residual-connection", "next-norm"),
     ],
 )
@@ -153,7 +153,7 @@ def test_the_loss_under_ulysses(checkout):
     ours = mini.train(arguments, ranks=2)
     assert largest_error(ours, mini.train(arguments, "--disable=kernels,sdpa", ranks=2)) < 0.06
     expected = "norm bias-gelu dropout-add dropout-add-norm ulysses-loss half-logits linear-bias"
-    assert_says_what_ran(ours, f"{expected} flash-sdpa")
+    assert_says_what_ran(ours, f"{expected} next-norm flash-sdpa")
     assert not any("cross_entropy" in x and "fp32" in x for x in ours.ranks[0]["loaded"])
 
 

@@ -72,6 +72,7 @@ TABLES = {
     "norm_backward": _ROWS_WITH_SUMS,
     "norm_backward_from_output": _ROWS_WITH_SUMS,
     "add_norm_backward": _ROWS_WITH_SUMS,
+    "add_norm_backward_from_output": _ROWS_WITH_SUMS,
     # Elementwise kernels: each thread has 64 bytes or more in flight.
     "one_input": any_row(Schedule(threads=32, vectors=4, tier="tiled")),
     "two_inputs": any_row(Schedule(threads=32, vectors=2, tier="tiled")),

@@ -191,6 +191,23 @@ TABLES = {
         fp32=_FP32_WITH_SUMS,
         ragged=RAGGED_WITH_SUMS,
     ),
+    "add_norm_backward_from_output": Table(
+        aligned=[
+            Schedule(threads=16, vectors=1, prefetch=True),
+            Schedule(threads=64, vectors=1, prefetch=True),
+            Schedule(threads=128, vectors=1, registers=96, prefetch=True),
+            Schedule(threads=128, vectors=2, registers=128, prefetch=True),
+            Schedule(threads=192, vectors=2, registers=168, prefetch=True),
+            Schedule(threads=256, vectors=2, registers=128, prefetch=True, shared_sums=True),
+            Schedule(threads=384, vectors=2, prefetch=True, shared_sums=True),
+            Schedule(threads=512, vectors=2, prefetch=True, shared_sums=True),
+            Schedule(threads=512, vectors=3, prefetch=True, shared_sums=True),
+            Schedule(threads=512, vectors=4, shared_sums=True),
+            STREAMED,
+        ],
+        fp32=_FP32_WITH_SUMS,
+        ragged=RAGGED_WITH_SUMS,
+    ),
     # Elementwise kernels: each thread has 64 bytes or more in flight.
     "one_input": any_row(Schedule(threads=32, vectors=4, tier="tiled")),
     "two_inputs": any_row(Schedule(threads=32, vectors=2, tier="tiled")),

@@ -26,7 +26,8 @@ def _add_and_normalize(norm: Any, *terms: Any) -> Tensor:
     if norms.is_rms(norm):
         y, total = mk.bias_dropout_add_rms_norm(*terms, **options)
     else:
-        y, total = mk.bias_dropout_add_layer_norm(*terms, norm_bias=norm.bias, **options)
+        options.update(norm_bias=norm.bias, memory_efficient=norms.saves_output(norm))
+        y, total = mk.bias_dropout_add_layer_norm(*terms, **options)
     norms.handover.ready = norms.Precomputed(norm, total, norms.state_of(total), y)
     return total
 
@@ -68,10 +69,13 @@ def _warm_up(run: Run) -> Calls:
     if norms.run_is_rms(run):
         yield mk.bias_dropout_add_rms_norm(*terms, weight=weight, out_dtype=run.dtype)
     else:
-        bias = run.empty(hidden)
-        yield mk.bias_dropout_add_layer_norm(
-            *terms, weight=weight, norm_bias=bias, out_dtype=run.dtype
-        )
+        options: dict[str, Any] = {
+            "weight": weight,
+            "norm_bias": run.empty(hidden),
+            "out_dtype": run.dtype,
+        }
+        for saves in norms.ways_to_save(run):
+            yield mk.bias_dropout_add_layer_norm(*terms, **options, memory_efficient=saves)
 
 
 def _link(layers: Iterable[Any]) -> None:
@@ -97,11 +101,7 @@ def _plan_pipeline(gpt: ModuleType) -> list[Edit]:
 
 
 def _next_norm_obstacle(run: Run) -> str | None:
-    if reason := run.why_not(DROPOUT_ADD_NORM) or run.recomputes_layers or run.given("random_ltd"):
-        return reason
-    if norms.run_saves_output(run):
-        return "this LayerNorm keeps only its output, and fused it would keep its input too"
-    return None
+    return run.why_not(DROPOUT_ADD_NORM) or run.recomputes_layers or run.given("random_ltd")
 
 
 def _has_neighbours(run: Run) -> bool:

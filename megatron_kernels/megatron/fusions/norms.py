@@ -157,20 +157,18 @@ def run_is_rms(run: Run) -> bool:
     return run.option("normalization") == "rmsnorm"
 
 
-def run_saves_output(run: Run) -> bool:
-    """Only the LayerNorm that deepspeedai's fork uses on CUDA and ROCm does."""
-    gpu_class = run.ahead or "megatron.model.fused_layer_norm" in sys.modules
-    return gpu_class and not run_is_rms(run) and run.option("mem_efficient_ln")
+def ways_to_save(run: Run, asked: bool | None = None) -> set[bool]:
+    """Whether LayerNorm keeps its output. Only deepspeedai's class for CUDA and ROCm can."""
+    asked = run.option("mem_efficient_ln") if asked is None else asked
+    if run.ahead:
+        return {asked, False}
+    return {asked and "megatron.model.fused_layer_norm" in sys.modules}
 
 
 def _warm_up(run: Run) -> Calls:
-    hidden = run.args.hidden_size
-    saves = {run_saves_output(run)}
-    if run.ahead:
-        saves.add(False)
-    if run.is_pipeline_model and hasattr(run.args, "mem_efficient_ln"):
-        # Its last norm is not given the flag, and has the class's default.
-        saves.add(run.ahead or "megatron.model.fused_layer_norm" in sys.modules)
+    hidden, saves = run.args.hidden_size, ways_to_save(run)
+    if hasattr(run.args, "mem_efficient_ln") and (run.is_pipeline_model or not run.is_gpt):
+        saves |= ways_to_save(run, asked=True)  # their last norm has the class's default
     # The norms of an embedding or of BERT's head are outside the residual stream.
     outside = run.option("embed_layernorm") or not run.is_gpt
     for dtype in {run.residual_dtype, run.dtype if outside else run.residual_dtype}:
