@@ -211,7 +211,8 @@ def test_without_a_sound_fused_kernel_our_softmax_runs(checkout, arguments, envi
     trained = checkout(DS).train(arguments, SDPA, **environment)
     assert reason in ", ".join(trained.summary("not used"))
     assert "softmax" in trained.summary("fused")
-    assert "softmax_forward" in trained.kernels
+    # Two layers. Evaluation drops nothing, and for that a CPU has a kernel.
+    assert trained.launches("softmax_forward") == (2 if "dropout" in arguments else 4)
     assert trained.ranks[0]["built"] == trained.ranks[0]["loaded"]
 
 

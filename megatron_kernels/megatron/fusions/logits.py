@@ -149,7 +149,7 @@ HALF_LOGITS = Fusion(
     ),
     obstacle=_loss_obstacle,
 )
-LINEAR_CROSS_ENTROPY = Fusion(
+LINEAR_CROSS_ENTROPY: Fusion = Fusion(
     "linear-cross-entropy",
     {_GPT: _plan_linear},
     obstacle=_linear_obstacle,

@@ -101,7 +101,8 @@ class LayerNorm(torch.nn.LayerNorm):
 
 
 def _plan_classes(*classes: Any) -> list[Edit]:
-    edits, kinds = [], {}
+    edits: list[Edit] = []
+    kinds: dict[type, bool] = {}
     for cls in classes:
         if cls is torch.nn.LayerNorm:
             modules = [m for name, m in sys.modules.items() if name.startswith("megatron.")]

@@ -14,7 +14,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import megatron_kernels as mk
 from megatron_kernels.megatron.fusions import alibi
 from megatron_kernels.megatron.fusions.alibi import Slopes
 
@@ -113,7 +112,7 @@ def _without_plain_formula() -> Iterator[None]:
 
 @functools.lru_cache(maxsize=256)
 def examine(problem: Problem) -> Verdict:
-    """Tries torch's kernel on this device, forward and backward, against our softmax."""
+    """Tries torch's kernel on this device, forward and backward, against our softmax's formula."""
     if problem.group > 1 and not _obstacle(problem, takes_groups=True):
         return Verdict(takes_groups=True)
     return Verdict(_obstacle(problem, takes_groups=False))
@@ -126,7 +125,6 @@ def _obstacle(problem: Problem, takes_groups: bool) -> str | None:
         torch.random.fork_rng(devices, device_type=kind),
         torch.inference_mode(False),
         torch.enable_grad(),
-        mk.use_backend("torch"),
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore")  # torch says why not for each of its kernels
@@ -171,7 +169,8 @@ def _largest_error(problem: Problem, takes_groups: bool) -> float:
     scores = torch.einsum("qbhd,kbhd->bhqk", q[queries].float(), wide_k) * scale
     if problem.alibi:
         scores = scores + scores.new_tensor(rates)[:, None, None] * (keys - queries[:, None])
-    probabilities = mk.scaled_masked_softmax(scores, hidden(queries))
+    # Not through our op: the prebuild may be running, and ops then compute nothing.
+    probabilities = scores.masked_fill(hidden(queries), -torch.inf).softmax(-1)
     expected = torch.einsum("bhqk,kbhd->qbhd", probabilities, wide_v)
 
     dy = random(len(queries), heads).detach()

@@ -78,15 +78,16 @@ def _rms_norm(x: Tensor, shape: Shape, w: Tensor, eps: float) -> list[Tensor]:
     return _norm_forward(x, shape, w, None, eps, rms=True)
 
 
-_MASKED = {"forward": _masked_forward, "backward": _masked_backward}
+Functions = Mapping[str, Callable[..., Any]]
+_MASKED: Functions = {"forward": _masked_forward, "backward": _masked_backward}
 # `me` is apex's memory_efficient: `x` is then the output. Older versions of apex do not pass it.
-_LAYER_NORM = {
+_LAYER_NORM: Functions = {
     "forward_affine": _layer_norm,
     "backward_affine": lambda dy, mean, rstd, x, shape, w, bias, eps, me=False: _norm_backward(
         dy, mean, rstd, x, shape, w, bias, eps, False, me
     ),
 }
-_MODULES: dict[str, Mapping[str, Callable[..., Any]]] = {
+_MODULES: dict[str, Functions] = {
     "scaled_upper_triang_masked_softmax_cuda": {
         "forward": _causal_forward,
         "backward": _causal_backward,
