@@ -119,8 +119,8 @@ class Fork:
             shutil.rmtree(copy, ignore_errors=True)
             copy.mkdir()
             Workspace.create(checkout, copy, self._environment())
-            _write_other_formats(copy)
             origin.write_text(str(checkout))
+        _write_other_formats(copy)
         for script in ("observed.py", "decoding.py", "planting.py"):
             shutil.copy(Path(__file__).with_name(script), copy)
 
