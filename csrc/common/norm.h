@@ -171,7 +171,11 @@ struct NormBackward : SummingKernel<S, P, Sink::sums + (Rms ? 1 : 2)> {
       });
     });
     if constexpr (FromOutput) {
-      columns.each([&](auto slot) MK_INLINE { sums.scale(dweight, slot, inverse(weight(slot))); });
+      columns.each([&](auto slot) MK_INLINE {
+        // Loaded again: with the copy from the loop, the widest rows spill on Intel.
+        const Values stored = columns.load_or_zero(p.affine.weight, slot).floats();
+        sums.scale(dweight, slot, inverse(stored + p.affine.weight_offset));
+      });
     }
     sums.publish();
   }
