@@ -131,7 +131,7 @@ def test_turkus_checkpoint_is_converted_and_sampled_from(fork, tmp_path):
     assert list((tmp_path / "universal/zero").glob("*query_key_value.weight/fp32.pt"))
 
     turku.tool(f"{converters}/deepspeed_to_megatron.py", saved, f"--output_folder={tmp_path}/plain")
-    (tmp_path / "prompt").write_text("The statement")
+    (tmp_path / "prompt").write_text("The statement\nstop\n")
 
     def sample(name, arguments):
         arguments += f" --load={tmp_path}/plain --no-load-optim --no-load-rng --greedy"

@@ -93,7 +93,7 @@ class Result:
 def _write_other_formats(folder):
     """The same text as argonne-lcf's list of corpora, and as short sentences for BERT and T5."""
     (folder / "corpora.txt").write_text("1.0 text_text_document reference\n")
-    words = [f"w{i}" for i in range(128)] + ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+    words = ["[PAD]", *(f"w{i}" for i in range(1, 128)), "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
     (folder / "pieces.txt").write_text("\n".join(words))
     shutil.copy(folder / "text_text_document.bin", folder / "sentences.bin")
     # The index: 18 bytes, two counts, each entry's length and address, and where documents start.
