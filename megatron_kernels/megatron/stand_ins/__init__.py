@@ -1,5 +1,6 @@
 """Modules that the forks import and the machine lacks: apex, and the compiled extensions."""
 
+from megatron_kernels.megatron.patching import Patch, StandIn
 from megatron_kernels.megatron.stand_ins import apex, extensions
 
-PATCHES = (*extensions.PATCHES, *apex.PATCHES)
+PATCHES: tuple[Patch | StandIn, ...] = (*extensions.PATCHES, *apex.PATCHES)

@@ -17,6 +17,7 @@ from megatron_kernels.ops.softmax import softmax_backward, softmax_forward
 
 Scale = float | Tensor  # the forks pass a 0-d CPU tensor, often of integers
 Shape = Sequence[int]
+Functions = Mapping[str, Any]
 
 
 def _causal_forward(x: Tensor, scale: Scale) -> Tensor:
@@ -78,7 +79,6 @@ def _rms_norm(x: Tensor, shape: Shape, w: Tensor, eps: float) -> list[Tensor]:
     return _norm_forward(x, shape, w, None, eps, rms=True)
 
 
-Functions = Mapping[str, Callable[..., Any]]
 _MASKED: Functions = {"forward": _masked_forward, "backward": _masked_backward}
 # `me` is apex's memory_efficient: `x` is then the output. Older versions of apex do not pass it.
 _LAYER_NORM: Functions = {
