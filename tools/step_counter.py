@@ -119,6 +119,8 @@ class Counter(TorchDispatchMode):
         sizes += [math.prod(args[0])] if name in ("zeros", "ones", "full") else []
         # The norm of a gradient that was never computed could make DeepSpeed skip the step.
         skips = launches and (max(sizes, default=0) > _LARGE or "norm" in name)
+        if skips and name == "equal":  # of values that were never computed
+            return True
         result = _allocate_only(op, args, kwargs) if skips else op(*args, **kwargs)
         outputs = _tensors(result)
         for output in outputs:
