@@ -69,6 +69,13 @@ def test_variants_equal_the_unfused_run_in_fp32(fork, owner, arguments, job):
     assert_all_fused(ours, "sdpa")
 
 
+def test_the_fused_output_layer_accumulates_bf16_gradients_over_stages(fork):
+    train, job = fork(DS).train, {"ranks": 2, "steps": 3}
+    arguments = f"--pipeline-model-parallel-size=2 {UNTIED}"
+    ours, theirs = train(arguments, options=EVERYTHING, **job), train(arguments, fused=False, **job)
+    assert_follows(ours, theirs)
+
+
 @pytest.mark.parametrize(("owner", "arguments"), [(DS, ROPE), (ANL, "")])
 def test_ulysses_trains_what_one_rank_does(fork, owner, arguments):
     train, job = fork(owner).train, {"dtype": "fp32", "steps": 4, "zero": 1, "options": MENDED}

@@ -1,6 +1,5 @@
 """Our cross entropy in place of the forks' and megatron-core's."""
 
-import dataclasses
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -19,20 +18,14 @@ _TENSOR_PARALLEL = "megatron.core.tensor_parallel.cross_entropy"
 _LOSS = ("vocab_parallel_cross_entropy", "_VocabParallelCrossEntropy")
 
 
-@dataclasses.dataclass
-class PendingLogits:
-    """Logits on their way to our loss, which needs no fp32 copy and may not need them at all.
+class PendingLogits(Tensor):
+    """Stands where the logits would be, until our loss brings the targets; see logits.py."""
 
-    It is no tensor, so that anything else that tries to use it fails.
-    """
+    __torch_function__ = torch_private.no_torch_function
 
-    dtype: torch.dtype
-    loss: Callable[[Tensor, "dist.ProcessGroup | None"], Tensor]  # of the targets and the group
+    loss: Callable[[Tensor, Tensor, Any], Tensor]  # of this tensor, the targets and the group
 
-    def contiguous(self) -> "PendingLogits":
-        return self
-
-    def float(self) -> "PendingLogits":
+    def float(self) -> Tensor:
         return self
 
 
@@ -45,13 +38,11 @@ class HalfLogits(Tensor):
         return self
 
 
-def _loss(
-    logits: Tensor | PendingLogits, target: Tensor, group: Any, label_smoothing: float = 0.0
-) -> Tensor:
+def _loss(logits: Tensor, target: Tensor, group: Any, label_smoothing: float = 0.0) -> Tensor:
     ranks = 1 if group is None else dist.get_world_size(group)
     group = group if ranks > 1 else None
     if isinstance(logits, PendingLogits):  # only from the known GPT heads, which do not smooth
-        return logits.loss(target, group)
+        return logits.loss(logits, target, group)
     if isinstance(logits, HalfLogits):
         logits = logits.as_subclass(Tensor)
     if label_smoothing:

@@ -53,7 +53,7 @@ def _plan_half_logits(gpt: ModuleType) -> list[Edit]:
 
     def last_pipeline_layer(original: Callable[[Any], Any], logits: Any) -> Any:
         # Evaluation may hand the logits to the user, so only training does without the copy.
-        if isinstance(logits, Tensor) and logits.requires_grad and Run.current().uses(HALF_LOGITS):
+        if type(logits) is Tensor and logits.requires_grad and Run.current().uses(HALF_LOGITS):
             return logits.as_subclass(HalfLogits)
         return original(logits)
 
@@ -69,22 +69,52 @@ def _loss_obstacle(run: Run) -> str | None:
     return run.fpdt or (f"it needs {loss.name}" if run.why_not(loss) else None)
 
 
-def _linear_loss(hidden: Tensor, weight: Tensor, target: Tensor, group: Any) -> Tensor:
-    split_sequence = Run.current().option("sequence_parallel")
+class _PutOff(torch.autograd.Function):
+    """A zero for each token, which takes the gradient of that token's loss to the output layer.
+
+    DeepSpeed hooks the gradient of a pipeline stage's output: it prepares its optimizer there, and
+    may scale. So that output must be a tensor that all of the gradient passes, and passes first.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, losses: list[Any]) -> Tensor:
+        ctx.losses = losses  # filled in once the targets are known
+        return hidden.new_zeros(hidden.shape[:-1], dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor, Tensor, None]:
+        loss, inputs = ctx.losses.pop()
+        dhidden, dweight = torch.autograd.grad(loss, inputs, dloss)
+        return dhidden, dweight, None
+
+
+def _pending(hidden: Tensor, weight: Tensor) -> PendingLogits | None:
+    run, in_pipeline = Run.current(), _head.has_labels is None
+    goes_to_loss = torch.is_grad_enabled() if in_pipeline else _head.has_labels
+    if not goes_to_loss or not run.uses(LINEAR_CROSS_ENTROPY):
+        return None
+    split_sequence = run.option("sequence_parallel")
     if split_sequence:
         from megatron.core import tensor_parallel
 
         hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden)  # sums the gradient
-    return mk.linear_cross_entropy(
-        hidden, weight, target, group=group, reduce_hidden_gradient=not split_sequence
-    )
+    linear_loss = partial(mk.linear_cross_entropy, reduce_hidden_gradient=not split_sequence)
+    if not in_pipeline:
+        pending = hidden.new_empty(0).as_subclass(PendingLogits)
+        pending.loss = lambda _, target, group: linear_loss(hidden, weight, target, group=group)
+        return pending
 
+    losses: list[Any] = []
+    inputs = hidden.detach().requires_grad_(), weight.detach().requires_grad_()
 
-def _pending(hidden: Tensor, weight: Tensor) -> PendingLogits | None:
-    goes_to_loss = torch.is_grad_enabled() if _head.has_labels is None else _head.has_labels
-    if goes_to_loss and Run.current().uses(LINEAR_CROSS_ENTROPY):
-        return PendingLogits(hidden.dtype, partial(_linear_loss, hidden, weight))
-    return None
+    def loss(zeros: Tensor, target: Tensor, group: Any) -> Tensor:
+        result = linear_loss(*inputs, target, group=group)
+        losses.append((result, inputs))
+        return result.detach() + zeros
+
+    pending = _PutOff.apply(hidden, weight, losses).as_subclass(PendingLogits)
+    pending.loss = loss
+    return pending
 
 
 def _plan_linear(gpt: ModuleType) -> list[Edit]:
@@ -92,13 +122,13 @@ def _plan_linear(gpt: ModuleType) -> list[Edit]:
 
     def project(
         original: Callable[..., Tensor], hidden: Tensor, weight: Tensor, parallel_output: bool
-    ) -> Tensor | PendingLogits:
+    ) -> Tensor:
         pending = _pending(hidden, weight) if parallel_output else None
-        return pending or original(hidden, weight, parallel_output)
+        return original(hidden, weight, parallel_output) if pending is None else pending
 
     def untied(original: Callable[..., Any], self: Any, inputs: Any, **kwargs: Any) -> Any:
         pending = _pending(inputs, self.lm_head.weight) if isinstance(inputs, Tensor) else None
-        return pending or original(self, inputs, **kwargs)
+        return original(self, inputs, **kwargs) if pending is None else pending
 
     edits = [_plan_head(gpt), patching.wrap(gpt, "parallel_lm_logits", project)]
     if hasattr(gpt, "LMHeadPipe"):

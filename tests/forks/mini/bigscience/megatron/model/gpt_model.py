@@ -4,7 +4,7 @@ from megatron.global_vars import get_args
 from torch import nn
 
 from .language_model import parallel_lm_logits
-from .stages import embed, run_layer
+from .stages import embed, run_layer, stage_output
 from .transformer import LayerNorm, ParallelTransformer, ParallelTransformerLayer
 
 
@@ -55,4 +55,4 @@ class GPTModelPipe(nn.Module):
         for layer in layers:
             x = run_layer(layer, x, mask if get_args().prefix_lm else None)
         logits = parallel_lm_logits(norm(x), self.words, True)
-        return get_cross_entropy()(float16_to_fp32(logits), labels).mean()
+        return get_cross_entropy()(stage_output(self, float16_to_fp32(logits)), labels).mean()

@@ -14,3 +14,15 @@ def run_layer(layer, *inputs):
     if get_args().checkpoint_activations and layer.training:
         return checkpoint(layer, *inputs, use_reentrant=True)
     return layer(*inputs)
+
+
+def stage_output(model, value):
+    """As DeepSpeed does, this clears the gradients and scales when the output's gradient comes."""
+
+    def prologue(gradient):
+        model.zero_grad()
+        return gradient / 2
+
+    if getattr(value, "grad_fn", None):
+        value.register_hook(prologue)
+    return value

@@ -6,7 +6,7 @@ from torch import nn
 
 from .language_model import parallel_lm_logits
 from .rotary_pos_embedding import RotaryEmbedding
-from .stages import embed, run_layer
+from .stages import embed, run_layer, stage_output
 from .transformer import LMHeadPipe, ParallelTransformer, ParallelTransformerLayer, make_norm
 
 
@@ -64,4 +64,4 @@ class GPTModelPipe(nn.Module):
         for layer in layers:
             x = run_layer(layer, x, mask, get_args().rotary_pos_emb)
         logits = self.head(norm(x)) if self.head else parallel_lm_logits(norm(x), self.words, True)
-        return weighted(CrossEntropy(float16_to_fp32(logits), labels))
+        return weighted(CrossEntropy(stage_output(self, float16_to_fp32(logits)), labels))
