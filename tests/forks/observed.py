@@ -4,6 +4,7 @@ It is copied beside that script. Without a GPU it also points the `torch.cuda` c
 that make them at the CPU.
 """
 
+import gc
 import importlib
 import json
 import os
@@ -116,6 +117,8 @@ if __name__ == "__main__":
         pretend(kind)
     if error := os.environ.pop("OBSERVED_PLANT", ""):
         importlib.import_module("planting").plant(*error.split())
+    # On a GPU, what `verify`'s first run leaves would crowd its second.
+    print("parameters left:", sum(type(x) is torch.nn.Parameter for x in gc.get_objects()))
     logits = set()
     if "OBSERVED_RELEASED" not in os.environ:
         record_logits(logits)

@@ -1,6 +1,7 @@
 """`verify`, on a recipe of each real fork."""
 
 import json
+import re
 
 import pytest
 from forks.test_argonne import AURORA
@@ -14,9 +15,9 @@ PP2 = "--pipeline-model-parallel-size=2"
 
 
 def verify(fork, arguments, options="", **job):
-    return json.loads(
-        fork.train(arguments, command="verify", options=f"--json {options}", **job).output
-    )
+    result = fork.train(arguments, command="verify", options=f"--json {options}", **job)
+    assert set(re.findall(r"parameters left: (\d+)", result.errors)) == {"0"}
+    return json.loads(result.output)
 
 
 def assert_passed(report):

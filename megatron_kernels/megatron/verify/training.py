@@ -61,10 +61,23 @@ def train(start: Callable[[], object], steps: int, sandbox: Sandbox, *, fused: b
             "megatron.training.pretrain, and with --load, have steps left to take"
         )
     for chunk in watcher.model:
-        if hasattr(chunk, "destroy"):  # DeepSpeed's globals would keep the model's memory
-            chunk.destroy()
+        _release(chunk)
     watcher.model = []
     return watcher.seen
+
+
+def _release(model: Any) -> None:
+    """DeepSpeed would keep the model and its optimizer in memory through the second run."""
+    parameters = list(model.parameters())
+    if hasattr(model, "destroy"):
+        model.destroy()
+    # Both are cycles through C++, which gc cannot see: the last step's graph has hooks that hold
+    # the engine, and a parameter has views of itself as attributes.
+    for name in ("fwd_outputs", "loss", "total_loss", "pipe_buffers"):
+        vars(model).pop(name, None)
+    for parameter in parameters:
+        vars(parameter).clear()
+        parameter.grad = None
 
 
 def forget_fork(script: Path) -> None:
