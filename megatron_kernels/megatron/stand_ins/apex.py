@@ -159,7 +159,7 @@ def _amp_c() -> Mapping[str, object]:
     return _AMP_C
 
 
-PATCHES = (
+PATCHES: tuple[Patch | StandIn, ...] = (
     StandIn("apex", "apex", _package),
     *(
         StandIn("apex", name, dict(names).copy, _apex_needs_help)
