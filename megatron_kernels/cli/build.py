@@ -62,7 +62,7 @@ def _build(args: argparse.Namespace) -> int:
     targets = backend.build_targets(args.arch)
     find_specs = partial(_named if args.kernel else _of_workloads, args)
     if args.run is not None:
-        find_specs = partial(_of_run, _read_run(args))
+        find_specs = partial(of_run, _read_run(args))
     root, built = jit.library_root(), []
     for target in targets:
         specs = find_specs(backend, target)
@@ -91,7 +91,7 @@ def _read_run(args: argparse.Namespace) -> Run:
         return dry_run.read_run(partial(run_command.run, job))
 
 
-def _of_run(job: Run, backend: Backend, target: Target) -> list[KernelSpec]:
+def of_run(job: Run, backend: Backend, target: Target) -> list[KernelSpec]:
     if job.changes_length:
         longest = job.args.seq_length
         shorter = [width for width in schedules.widths(target) if width < longest]

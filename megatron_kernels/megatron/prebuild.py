@@ -12,6 +12,7 @@ from torch import Tensor
 from megatron_kernels import backends, ops
 from megatron_kernels.megatron.fusions import FUSIONS
 from megatron_kernels.megatron.fusions.fusion import Run
+from megatron_kernels.megatron.stand_ins import extensions
 
 
 def load(args: Namespace) -> None:
@@ -25,10 +26,11 @@ def load(args: Namespace) -> None:
 
 def warm_up(run: Run) -> None:
     """Makes the calls of training, and of evaluation."""
+    by_extension = extensions.still_run() if run.ahead else []
     for training in (True, False):
         phase = dataclasses.replace(run, training=training)
         with torch.set_grad_enabled(training):
-            for fusion in filter(phase.uses, FUSIONS):
+            for fusion in (f for f in FUSIONS if phase.uses(f) or f.name in by_extension):
                 for result in fusion.warm_up(phase):
                     outputs = (result,) if isinstance(result, Tensor) else result
                     if training:

@@ -103,6 +103,20 @@ def record_logits(seen):
     mk.vocab_parallel_cross_entropy = recording
 
 
+def missed_by_build(script):
+    """The kernels that this job loaded, and that `build --run` would not have built."""
+    from megatron_kernels import backends
+    from megatron_kernels.cli import build
+    from megatron_kernels.megatron.fusions.fusion import Run
+
+    backend = backends.backend_for(backends.default_device())
+    args = getattr(sys.modules.get("megatron.global_vars"), "_GLOBAL_ARGS", None)
+    job = Run(args, torch.device("cpu"), Path(script).name, ahead=True)
+    targets = {target for _, target in backend._libraries} if args else ()
+    built = {spec for target in targets for spec in build.of_run(job, backend, target)}
+    return [spec.label for spec, _ in backend._libraries if spec not in built]
+
+
 def leave_collectives_to_gloo():
     """On a CPU, DeepSpeed would first spend minutes on compiling an all-reduce of its own."""
     importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
@@ -130,4 +144,7 @@ if __name__ == "__main__":
             raise
     launches = [[*key, count] for key, count in ops.launch_counts.items()]
     record = Path(os.environ["OBSERVED_FOLDER"], f"rank{os.environ['RANK']}.json")
-    record.write_text(json.dumps({"launches": launches, "logits": sorted(logits)}))
+    released = "OBSERVED_RELEASED" in os.environ
+    missed = [] if released else missed_by_build(os.environ["OBSERVED_SCRIPT"])
+    seen = {"launches": launches, "logits": sorted(logits), "missed by build": missed}
+    record.write_text(json.dumps(seen))

@@ -197,6 +197,7 @@ class Fork:
             **environment,
         )
         records = [json.loads(path.read_text()) for path in sorted(folder.glob("rank*.json"))]
+        assert [label for record in records for label in record["missed by build"]] == []
         return Result(done.stdout, done.stderr, records)
 
     def tool(self, path, *arguments):

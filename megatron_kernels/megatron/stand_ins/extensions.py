@@ -148,10 +148,15 @@ def _contents(module: str) -> Mapping[str, object]:
     return {name: partial(_by_formula, function) for name, function in _MODULES[module].items()}
 
 
+def still_run() -> list[str]:
+    """The fusions that are not applied, but whose kernels the fork may call through these."""
+    if {"extensions", ALL_KERNELS} & record.disabled:
+        return []
+    return [name for name in ("softmax", "norm") if name in {*record.off, *record.refused}]
+
+
 def note() -> str | None:
-    """For the summary, where kernels may run although their fusion does not."""
-    left = [name for name in ("softmax", "norm") if name in {*record.off, *record.refused}]
-    if not left or {"extensions", ALL_KERNELS} & record.disabled:
+    if not (left := still_run()):
         return None
     return (
         f"wherever the fork's own {' or '.join(left)} calls a compiled extension, that is still "
