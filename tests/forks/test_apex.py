@@ -164,3 +164,8 @@ def test_a_whole_apex_is_left_alone(mock):
     mock.write({**UNBUILT_APEX, "amp_C.py": "mark = 'real'"})
     user = mock.load("apex", "megatron.optimizer.distrib_optimizer", USES_APEX)
     assert {user.Adam, user.multi_tensor_applier, user.amp_C.mark} == {"real"}
+
+
+def test_a_copy_of_the_rms_norm_keeps_its_mark_for_sequence_parallelism():
+    norm = copy.deepcopy(apex.MixedFusedRMSNorm(8, 1e-5, sequence_parallel=True))
+    assert norm.weight.sequence_parallel

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from megatron_kernels import torch_private
+from megatron_kernels import nn, torch_private
 from megatron_kernels.megatron import patching
 from megatron_kernels.megatron.patching import Edit, Patch, StandIn, importing
 from megatron_kernels.megatron.stand_ins.optimizers import FusedAdam, FusedSGD
@@ -85,7 +85,9 @@ class FusedLayerNormAffineFunction:
         return cls.forward(*args[:5])  # a sixth asks to save memory
 
 
-class MixedFusedRMSNorm(torch.nn.RMSNorm):
+class MixedFusedRMSNorm(nn.RMSNorm):
+    """apex drops `sequence_parallel`, and the weight's gradient is then not summed over ranks."""
+
     def __init__(
         self,
         normalized_shape: int,
@@ -94,10 +96,12 @@ class MixedFusedRMSNorm(torch.nn.RMSNorm):
         memory_efficient: bool = False,
         sequence_parallel: bool = False,
     ) -> None:
-        super().__init__(normalized_shape, eps)
-        self.memory_efficient = memory_efficient
-        # apex drops this flag, and the weight's gradient is then never summed over the ranks.
-        self.weight.sequence_parallel = sequence_parallel  # type: ignore[attr-defined]
+        super().__init__(
+            normalized_shape,
+            eps,
+            memory_efficient=memory_efficient,
+            sequence_parallel=sequence_parallel,
+        )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         y = F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
