@@ -74,6 +74,11 @@ def _format(report: Report) -> str:
             for i, s in enumerate(report.steps, start=1)
         ),
     )
+    if norm := report.gradient_norm:
+        losses += (
+            f"\n\nThe first gradient norm: {norm.unfused:.4f} unfused, {norm.fused:.4f} fused, "
+            f"{norm.difference:.3%} apart, of {bounds.norm:.3%} allowed."
+        )
     gradients = output.table(
         ["gradient", "rank", "difference", "bound", "scale", "bound"],
         (

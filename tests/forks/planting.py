@@ -12,15 +12,21 @@ import torch
 
 import megatron_kernels as mk
 from megatron_kernels.cli.main import main
-from megatron_kernels.megatron.fusions import torch_attention
+from megatron_kernels.megatron.fusions import linear_bias, qkv, torch_attention
 from megatron_kernels.megatron.patching import record
 
 FACTOR = 1.03
+# Of the fusions that call no op of ours.
+_PLACES = {
+    "attend": (torch_attention, "attend"),
+    "split": (qkv, "_split"),
+    "linear": (linear_bias, "_product"),
+}
 
 
 def plant(op, direction):
-    owner = torch_attention if op == "attend" else mk
-    original = getattr(owner, op)
+    owner, name = _PLACES.get(op, (mk, op))
+    original = getattr(owner, name)
 
     def spoil(x):
         if direction == "forward":
@@ -37,7 +43,7 @@ def plant(op, direction):
             return result
         return spoil(result) if torch.is_tensor(result) else tuple(map(spoil, result))
 
-    setattr(owner, op, wrong)
+    setattr(owner, name, wrong)
 
 
 if __name__ == "__main__":

@@ -25,7 +25,8 @@ USERS = {
     "scaled_masked_softmax": ("deepspeedai", "", ""),
     "layer_norm": ("deepspeedai", "", ""),
     "bias_gelu": ("deepspeedai", "", ""),
-    "bias_dropout_add": ("deepspeedai", "", ""),
+    # Otherwise it serves only the last layer, whose scale the final norm cancels.
+    "bias_dropout_add": ("deepspeedai", "", "--disable=dropout-add-norm"),
     "bias_dropout_add_layer_norm": ("deepspeedai", "", ""),
     "vocab_parallel_cross_entropy": ("deepspeedai", "", ""),
     "linear_cross_entropy": ("deepspeedai", "", "--enable=linear-cross-entropy"),
@@ -33,6 +34,8 @@ USERS = {
     "bias_dropout_add_rms_norm": ("deepspeedai", LLAMA, ""),
     "rotary_embedding": ("deepspeedai", LLAMA, "--disable=qkv"),
     "attend": ("deepspeedai", "", "--attention=sdpa"),
+    "split": ("deepspeedai", "", ""),
+    "linear": ("deepspeedai", "", ""),
     "rotary_embedding_qk": ("bigscience", "--position-embedding-type=rotary", ""),
     "gated_activation": ("deepspeedai", LLAMA, ""),
 }
@@ -48,6 +51,7 @@ def verify(checkout, arguments="", options="", ranks=1, backend="torch", **envir
 def test_it_finds_an_error_of_3_percent_in_each_op_through_the_noise_of_bf16(tmp_path):
     checkouts = {name: Miniature(name, tmp_path / name) for name in ("deepspeedai", "bigscience")}
     planted = [(op, way, USERS[op]) for op in USERS for way in ("forward", "backward")]
+    planted.remove(("linear", "backward", USERS["linear"]))  # which stays the fork's own
     sound = [(None, None, user) for user in dict.fromkeys(USERS.values())]
     cases = [
         {"op": op, "direction": way, "words": checkouts[name].words(f"{arguments} --bf16", options)}
@@ -85,6 +89,16 @@ def test_a_failure_is_a_table_that_names_the_parameters(tmp_path):
     assert done.returncode == 1
     for words in ("FAILED: gradients differ", "layers.", " 1.000%", "peak memory", "None of our"):
         assert words in done.stdout
+
+
+def test_it_finds_gradients_that_change_between_autograd_and_the_optimizer(tmp_path):
+    checkout = Miniature("deepspeedai", tmp_path)
+    lost = "[p.grad.div_(1 + get_args().masked_softmax_fusion) for p in optimizer.parameters]"
+    checkout.edit("training.py", "loss.backward()", f"loss.backward(); {lost}")
+    done = verify(checkout, options="--steps=1")
+    assert done.returncode == 1
+    assert "50.000% apart" in done.stdout
+    assert done.stdout.count("FAILED") == done.stdout.count("FAILED: the norm") == 1
 
 
 def test_it_says_what_to_shrink_if_the_unfused_model_does_not_fit(tmp_path):

@@ -22,6 +22,7 @@ def verify(fork, arguments, options="", **job):
 
 def assert_passed(report):
     assert (report["failures"], report["backend"], len(report["steps"])) == ([], COMPILED, 4)
+    assert report["gradient_norm"]["unfused"] > 0
     assert report["unfused"]["launches"] == 0 < report["fused"]["launches"]
 
 

@@ -15,6 +15,11 @@ from megatron_kernels.megatron.patching import Edit
 _FUNCTION = "LinearWithGradAccumulationAndAsyncCommunication"
 
 
+def _product(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    # F.linear gives a view, which autograd would forbid the caller to write to.
+    return F.linear(x, weight, bias).detach()
+
+
 def _plan(layers: ModuleType) -> list[Edit]:
     patching.expect_known(layers, _FUNCTION)  # its backward too, which reads what we leave in ctx
     function = getattr(layers, _FUNCTION)
@@ -32,8 +37,7 @@ def _plan(layers: ModuleType) -> list[Edit]:
             shape = [dist.get_world_size(group) * len(part), *part.shape[1:]]
             x = layers.get_global_memory_buffer().get_tensor(shape, part.dtype, "mpu")
             dist.all_gather_into_tensor(x, part, group=group)
-        # F.linear gives a view, which autograd would forbid the caller to write to.
-        return F.linear(x, weight, bias).detach()
+        return _product(x, weight, bias)
 
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, *flags: bool) -> Tensor:
         fusable = bias is not None and bias.dtype == x.dtype

@@ -20,6 +20,7 @@ class Bounds:
     loss: float
     difference: float
     scale: float
+    norm: float
 
     @classmethod
     def of(cls, dtype: torch.dtype) -> "Bounds":
@@ -27,14 +28,20 @@ class Bounds:
         spacing = max(torch.finfo(dtype).eps, 2**-14)
         if torch.get_float32_matmul_precision() != "highest":
             spacing = max(spacing, torch.finfo(torch.float16).eps)
-        return cls(loss=2 * spacing, difference=16 * spacing, scale=1.5 * spacing)
+        return cls(loss=2 * spacing, difference=16 * spacing, scale=1.5 * spacing, norm=4 * spacing)
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
+class Pair:
     unfused: float
     fused: float
     difference: float
+
+    @classmethod
+    def of(cls, unfused: float | None, fused: float | None) -> "Pair | None":
+        if unfused is None or fused is None:
+            return None
+        return cls(unfused, fused, abs(fused - unfused) / (abs(unfused) or 1))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +70,8 @@ class Report:
     dtype: str
     ranks: int
     bounds: Bounds
-    steps: list[Step]
+    steps: list[Pair]  # the losses
+    gradient_norm: Pair | None
     compared: int  # gradients
     beyond_bound: int
     parameters: list[Parameter]  # the worst first
@@ -74,11 +82,8 @@ class Report:
 
 def compare(fused: Training, unfused: Training, rank: int) -> Report:
     bounds = Bounds.of(fused.dtype)
-    steps = [
-        Step(theirs, ours, abs(ours - theirs) / (abs(theirs) or 1))
-        for ours, theirs in zip(fused.losses, unfused.losses, strict=False)
-        if ours is not None and theirs is not None
-    ]
+    steps = list(filter(None, map(Pair.of, unfused.losses, fused.losses)))
+    norm = Pair.of(unfused.gradient_norm, fused.gradient_norm)
     parameters = list(_parameters(fused, unfused, bounds, rank))
     beyond = sum(each.share_of_bound > 1 for each in parameters)
     overflows = not all(each.isfinite().all() for each in unfused.gradients.values())
@@ -95,6 +100,9 @@ def compare(fused: Training, unfused: Training, rank: int) -> Report:
         ),
         "no gradient was seen": not parameters,
         "the loss differs beyond its bound": not all(s.difference <= bounds.loss for s in steps),
+        "the norm of the gradients that reached the optimizer differs beyond its bound": (
+            norm is not None and not norm.difference <= bounds.norm and not overflows
+        ),
         "gradients differ beyond their bounds": beyond > 0 and not overflows,
     }
     return Report(
@@ -104,6 +112,7 @@ def compare(fused: Training, unfused: Training, rank: int) -> Report:
         ranks=1,
         bounds=bounds,
         steps=steps,
+        gradient_norm=norm,
         compared=len(parameters),
         beyond_bound=beyond,
         parameters=_worst(parameters),

@@ -1,4 +1,4 @@
-"""The time, memory and loss of the fork's training steps."""
+"""The time, memory, loss and gradient norm of the fork's training steps."""
 
 import resource
 import statistics
@@ -54,3 +54,11 @@ def loss_of(outcome: Any) -> float | None:
     """From what the fork's train_step returns. Only the last pipeline stage need know it."""
     losses = list(outcome[0].values())
     return float(losses[0].detach()) if losses else None
+
+
+def gradient_norm_of(outcome: Any, model: Any) -> float | None:
+    """As the optimizer found it. For a model that is no pipeline, only DeepSpeed's engine tells."""
+    norm = outcome[2]
+    if norm is None and hasattr(model, "get_global_grad_norm"):
+        norm = model.get_global_grad_norm()
+    return None if norm is None else float(norm)

@@ -32,6 +32,7 @@ class Training:
     losses: list[float | None] = dataclasses.field(default_factory=list)
     weight_sums: dict[str, float] = dataclasses.field(default_factory=dict)
     gradients: dict[str, Tensor] = dataclasses.field(default_factory=dict)
+    gradient_norm: float | None = None
     launches: int = 0
     step_ms: float = 0.0
     peak_gib: float = 0.0
@@ -148,6 +149,7 @@ class _Watcher:
             seen.weight_sums = {name: _sum_of(weight) for name, weight in parameters.items()}
             with gradients.collected(parameters) as seen.gradients:
                 outcome = self._meter.time(step)
+            seen.gradient_norm = measure.gradient_norm_of(outcome, self.model[0])
         else:
             outcome = self._meter.time(step)
         seen.losses.append(measure.loss_of(outcome))

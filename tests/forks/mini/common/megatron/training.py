@@ -43,6 +43,7 @@ class GradientDescent:
     def step(self):
         for parameter in self.parameters:
             parameter.data -= get_args().lr * parameter.grad
+        return torch.stack([parameter.grad.float().norm() for parameter in self.parameters]).norm()
 
 
 def setup_model_and_optimizer(model_provider):
@@ -54,8 +55,8 @@ def train_step(forward_step_func, data_iterator, model, optimizer, scheduler):
     optimizer.zero_grad()
     loss = forward_step_func(data_iterator, model[0])
     loss.backward()
-    optimizer.step()
-    return {"lm loss": loss.detach()}, 0, None, None
+    norm = optimizer.step()
+    return {"lm loss": loss.detach()}, 0, norm, None
 
 
 def pretrain(model_provider, forward_step_func):
