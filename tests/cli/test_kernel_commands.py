@@ -201,7 +201,8 @@ def test_build_needs_no_gpu_and_infers_the_vendor(run, toolchain, arch):
     report = run("build", "--arch", arch, "--ops", "cross_entropy", "--dtype", "bf16", "--json")
     (target,) = report["targets"]
     assert (report["backend"], target["arch"]) in [("cuda", "sm_80"), ("hip", "gfx90a")]
-    assert [Path(path).read_bytes()[:4] for path in target["libraries"]] == [b"\x7fELF"] * 4
+    # Both directions, aligned and ragged, with and without z-loss and the soft cap.
+    assert [Path(path).read_bytes()[:4] for path in target["libraries"]] == [b"\x7fELF"] * 8
 
 
 def test_bench_reports_every_op_both_ways_and_plots(run, tmp_path):

@@ -47,9 +47,11 @@ GATES = {
 
 @quick_builds
 @pytest.mark.parametrize("activation", GATES)
-def test_each_gate_is_its_formula_and_keeps_nan(device, activation):
+def test_each_gate_is_its_formula_and_keeps_nan(device, backend, activation):
     points = [-3, -0.5, 0, 0.25, 2.5]
-    x = torch.tensor([2.0] * 6 + [*points, math.nan], device=device)
+    # On some CPUs, torch's own fp32 GELU is further from the formula than the kernels may be.
+    dtype = torch.float64 if backend == "torch" else FP32
+    x = torch.tensor([2.0] * 6 + [*points, math.nan], device=device, dtype=dtype)
     y = mk.gated_activation(x, activation=activation, gate="second")
     assert y[:-1].tolist() == pytest.approx([2 * GATES[activation](a) for a in points], abs=1e-6)
     assert y[-1].isnan()
