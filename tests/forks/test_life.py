@@ -83,11 +83,20 @@ def test_it_resumes_from_the_released_version(fork, recipe, released, tmp_path):
     assert ("trained with Adam and L2 decay" in resumed.errors) == (recipe == "zero0")
 
 
-def test_off_cuda_the_optimizer_is_the_one_that_cuda_has(fork):
-    def train(pretend):
-        return fork(DEEPSPEEDAI).train("--weight-decay=0.1", dtype="fp32", pretend=pretend)
+def test_off_cuda_the_optimizer_is_the_one_that_cuda_has(fork, tmp_path):
+    def train(arguments, **job):
+        return fork(DEEPSPEEDAI).train(
+            f"{FLAT} --weight-decay=0.1 {arguments}", dtype="fp32", **job
+        )
 
-    assert_follows(train("xpu"), train("cuda"), "fp32")
+    # The CUDA branch warms up on random numbers, so one seed would give the two other weights.
+    train(f"--save={tmp_path} --save-interval=1", steps=1)
+    start = f"--load={tmp_path} --finetune"
+    on_cuda = train(start, pretend="cuda")
+    assert_follows(train(start, pretend="xpu"), on_cuda, "fp32")
+    unmended = train(start, pretend="xpu", options="--disable=adamw")
+    assert unmended.losses[0] == on_cuda.losses[0]
+    assert unmended.losses[-1] > on_cuda.losses[-1] + 0.01
 
 
 def test_deepspeedais_checkpoint_is_converted_evaluated_and_decoded_from(fork, tmp_path):
@@ -101,7 +110,7 @@ def test_deepspeedais_checkpoint_is_converted_evaluated_and_decoded_from(fork, t
     evaluated = deepspeedai.train(f"{loading} --skip-train", **job)
     assert evaluated.validation_loss == pytest.approx(trained.validation_loss, rel=1e-4)
 
-    decoded = deepspeedai.train(loading, script="decoding.py", **job)
+    decoded = deepspeedai.train(loading, script="generate_with_cache.py", **job)
     assert float(re.findall(r"largest difference: (\S+)", decoded.output)[0]) < 1e-4
     assert decoded.kernels >= {"softmax_forward", "rotary"}
 

@@ -17,7 +17,8 @@ PP2 = "--pipeline-model-parallel-size=2"
 def verify(fork, arguments, options="", **job):
     result = fork.train(arguments, command="verify", options=f"--json {options}", **job)
     assert set(re.findall(r"parameters left: (\d+)", result.errors)) == {"0"}
-    return json.loads(result.output)
+    # The deepspeed launcher logs to stdout, each line starting with the date.
+    return json.loads(re.sub(r"(?m)^\[\d{4}-.*", "", result.output))
 
 
 def assert_passed(report):

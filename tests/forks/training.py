@@ -121,7 +121,7 @@ class Fork:
             Workspace.create(checkout, copy, self._environment())
             origin.write_text(str(checkout))
         _write_other_formats(copy)
-        for script in ("observed.py", "decoding.py", "planting.py"):
+        for script in ("observed.py", "generate_with_cache.py", "planting.py"):
             shutil.copy(Path(__file__).with_name(script), copy)
 
     def _environment(self, released=None, **extra):
@@ -193,11 +193,13 @@ class Fork:
             OBSERVED_SCRIPT=script,
             OBSERVED_PRETEND="" if ON_GPU else pretend,
             OBSERVED_FOLDER=folder,
+            NGPU_PER_HOST=ranks,  # or ezpz divides by the number of GPUs
             MEGATRON_KERNELS_BACKEND=backend if fused else "torch",
             **environment,
         )
         records = [json.loads(path.read_text()) for path in sorted(folder.glob("rank*.json"))]
-        assert [label for record in records for label in record["missed by build"]] == []
+        missed = [label for record in records for label in record["missed by build"]]
+        assert not missed, f"`build --run` would not have built {missed}"
         return Result(done.stdout, done.stderr, records)
 
     def tool(self, path, *arguments):
