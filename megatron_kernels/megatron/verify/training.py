@@ -72,6 +72,8 @@ def _release(model: Any) -> None:
     parameters = list(model.parameters())
     if hasattr(model, "destroy"):
         model.destroy()
+    zero3 = sys.modules.get("deepspeed.runtime.zero.parameter_offload")
+    getattr(zero3, "FWD_MODULE_STACK", []).clear()  # destroy() leaves submodules on it
     # Both are cycles through C++, which gc cannot see: the last step's graph has hooks that hold
     # the engine, and a parameter has views of itself as attributes.
     for name in ("fwd_outputs", "loss", "total_loss", "pipe_buffers"):
