@@ -101,6 +101,16 @@ def test_adam_gives_torch_a_huge_tensor_in_pieces(monkeypatch):
     assert max(sizes) == 8
 
 
+@pytest.mark.parametrize("set_grad_none", [False, True])
+def test_a_copy_of_adam_keeps_its_options(set_grad_none):
+    first = FusedAdam(parameters(), adam_w_mode=False, set_grad_none=set_grad_none, **OPTIONS)
+    second = copy.deepcopy(first)
+    tensors = take_steps(second, range(2))
+    torch.testing.assert_close(tensors, take_steps(first, range(2)))
+    second.zero_grad()
+    assert all(p.grad is None if set_grad_none else not p.grad.any() for p in tensors)
+
+
 def test_options_that_would_be_ignored_are_refused():
     with pytest.raises(ValueError, match="amsgrad"):
         FusedAdam(parameters(), amsgrad=True)
@@ -169,3 +179,9 @@ def test_a_whole_apex_is_left_alone(mock):
 def test_a_copy_of_the_rms_norm_keeps_its_mark_for_sequence_parallelism():
     norm = copy.deepcopy(apex.MixedFusedRMSNorm(8, 1e-5, sequence_parallel=True))
     assert norm.weight.sequence_parallel
+
+
+def test_the_rms_norm_answers_in_the_weights_dtype():
+    norm, x = apex.MixedFusedRMSNorm(2, 3.5).half(), torch.tensor([3.0, 4.0])
+    torch.nn.init.constant_(norm.weight, 2)
+    torch.testing.assert_close(norm(x), torch.tensor([1.5, 2.0]).half())

@@ -136,11 +136,11 @@ def test_scalar_copies(mock):
     source = """
         import torch
         class ParallelTransformerLayer:
-            def forward(): return torch.tensor(0.0, device="cpu"), torch.tensor([1])
+            def forward(): return torch.tensor(0.0, device="cpu"), torch.tensor([1]), torch.ones(1)
     """
     layer = mock.load("scalar-copies", "megatron.model.transformer", source)
     with torch.profiler.profile() as profile:
-        assert [x.tolist() for x in layer.ParallelTransformerLayer.forward()] == [0.0, [1]]
+        assert [x.tolist() for x in layer.ParallelTransformerLayer.forward()] == [0.0, [1], [1]]
     assert "aten::full" in {event.name for event in profile.events()}
 
 

@@ -82,6 +82,14 @@ def assert_says_what_ran(trained, expected):
             id="llama-flash",
         ),
         pytest.param(
+            DS,
+            f"{ROPE} --deepspeed --use-flash-attn-triton",
+            "--disable=qkv",
+            "norm bias-gelu dropout-add dropout-add-norm next-norm cross-entropy linear-bias "
+            "rotary flash-sdpa",
+            id="the-forks-own-split",
+        ),
+        pytest.param(
             BS,
             f"--deepspeed {POSITIONS}=rotary --glu-activation=geglu",
             "",

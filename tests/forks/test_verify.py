@@ -142,6 +142,23 @@ def test_nothing_is_saved_or_reported(tmp_path):
     assert not os.path.exists(args.trace_dir)
 
 
+def test_an_index_among_the_checkpoints_is_read_but_not_added_to(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda: 0)
+    monkeypatch.setattr(torch.distributed, "broadcast_object_list", lambda objects: None)
+    Path("saved/index").mkdir(parents=True)
+    Path("saved/index/old.npy").write_text("kept")
+    before = sorted(tmp_path.rglob("*"))
+    args = Namespace(load="saved", data_cache_path="saved/index")
+    with ExitStack() as cleanup:
+        sandbox = Sandbox(cleanup)
+        sandbox.change(args, fused=True)
+        sandbox.move_index_cache(args)
+        assert Path(args.data_cache_path, "old.npy").read_text() == "kept"
+        Path(args.data_cache_path, "new.npy").touch()
+    assert sorted(tmp_path.rglob("*")) == before
+
+
 @pytest.mark.parametrize(
     ("change", "words"),
     [

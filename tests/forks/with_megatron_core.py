@@ -117,6 +117,9 @@ def check_rotary():
         lambda x: own(x, angles, mscale=1.5),
         torch.randn(5, 2, 2, 12),
     )
+    x, config = torch.randn(5, 2, 2, 8), small_config(rotary_interleaved=True)
+    interleaved = own(x, angles, rotary_interleaved=True)  # for which there is no kernel
+    assert torch.equal(rope_utils.apply_rotary_pos_emb(x, angles, config), interleaved)
 
 
 torch.manual_seed(0)
