@@ -46,6 +46,13 @@ def test_the_diagonal_crosses_every_warp(device, name, size):
     assert_accurate(case(name, (1, 1, size, size), BF16), device)
 
 
+@quick_builds
+@pytest.mark.parametrize("name", ["causal_softmax", "causal_softmax_dropout"])
+@pytest.mark.parametrize("keys", [504, 1016])
+def test_rows_that_share_a_warp_end_in_different_vectors(device, name, keys):
+    assert_accurate(case(name, (1, 2, keys - 1, keys), BF16), device)
+
+
 def test_a_dead_row_is_zero(device):
     mask = torch.zeros(4, 32, dtype=torch.bool, device=device)
     mask[1] = True

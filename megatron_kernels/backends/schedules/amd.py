@@ -27,7 +27,17 @@ _ROWS = Table(
     ragged=RAGGED,
 )
 
-_CAUSAL = _ROWS._replace(ragged=RAGGED_CAUSAL)
+# A causal row skips half its work, and dropout adds some for each row. Either way, what a wave does
+# once a row would dominate a short one, so several share a wave.
+_SHORT_ROWS_SHARING = _ROWS._replace(
+    aligned=[
+        Schedule(threads=16, vectors=1),
+        Schedule(threads=16, vectors=4, replaces=Schedule(threads=64, vectors=1)),
+        Schedule(threads=32, vectors=4, replaces=Schedule(threads=64, vectors=2)),
+        *_ROWS.aligned[3:],
+    ]
+)
+_CAUSAL = _SHORT_ROWS_SHARING._replace(ragged=RAGGED_CAUSAL)
 
 # With 64 KiB of LDS, the column sums of the widest rows stay partly in registers, of which 512
 # threads may have 256 each.
@@ -63,9 +73,14 @@ TABLES = {
     "causal_softmax_backward": _CAUSAL,
     "masked_softmax": _ROWS,
     "softmax_backward": _ROWS,
-    "softmax_dropout": _ROWS,
+    "softmax_dropout": _SHORT_ROWS_SHARING,
     "softmax_dropout_backward": Table(
-        aligned=TWO_VECTORS,
+        aligned=[
+            Schedule(threads=16, vectors=1),
+            Schedule(threads=16, vectors=4, replaces=Schedule(threads=32, vectors=2)),
+            Schedule(threads=32, vectors=4, replaces=Schedule(threads=64, vectors=2)),
+            *TWO_VECTORS[3:],
+        ],
         fp32=TWO_VECTORS,
         ragged=RAGGED,
     ),
