@@ -72,7 +72,10 @@ def test_loss_follows_the_unfused_run(train, arguments, job):
         ),
         pytest.param("", {"pretend": "cuda", "deepspeed": False}, GPT_KERNELS, id="no-deepspeed"),
         pytest.param(
-            "--no-pipeline-parallel --num-experts=2", {}, GPT_KERNELS, id="mixture-of-experts"
+            "--no-pipeline-parallel --num-experts=2",
+            {},
+            GPT_KERNELS - {"dropout_add_backward"},  # an expert layer has no bias to sum for
+            id="mixture-of-experts",
         ),
     ],
 )
@@ -82,15 +85,24 @@ def test_variants_equal_the_unfused_run_in_fp32(train, arguments, job, kernels):
     assert ours.kernels >= kernels
 
 
-def test_recomputation_under_tensor_parallelism_repeats_the_dropout(train):
-    plain = train(f"{TP2} {DROPOUT}", ranks=2)
+@pytest.mark.parametrize(
+    ("recompute", "plain_options"),
+    [
+        # next-norm cannot span recomputed layers, and it rounds a gradient once less.
+        ("--checkpoint-activations --deepspeed-activation-checkpointing", "--disable=next-norm"),
+        ("--recompute-granularity=selective", ""),
+    ],
+)
+def test_recomputation_under_tensor_parallelism_repeats_the_dropout(
+    train, recompute, plain_options
+):
+    plain = train(f"{TP2} {DROPOUT}", options=plain_options, ranks=2)
+    again = train(f"{TP2} {DROPOUT} {recompute}", ranks=2)
     assert "softmax_dropout_backward" in plain.kernels
-    whole_layers = "--checkpoint-activations --deepspeed-activation-checkpointing"
-    for recompute in (whole_layers, "--recompute-granularity=selective"):
-        again = train(f"{TP2} {DROPOUT} {recompute}", ranks=2)
-        assert again.launches("softmax_forward") > plain.launches("softmax_forward")
-        assert torch.equal(again.losses, plain.losses)
-        assert again.summary("WARNING") == [""]
+    assert again.summary("fused") == plain.summary("fused")
+    assert again.launches("softmax_forward") > plain.launches("softmax_forward")
+    assert torch.equal(again.losses, plain.losses)
+    assert again.summary("WARNING") == [""]
 
 
 def test_recomputation_that_the_fork_gets_wrong_is_pointed_out(train):
