@@ -75,9 +75,11 @@ def define(call_type: Callable[Arguments, Call[Results]]) -> Callable[Arguments,
     def call(*args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
             return call_eagerly(call_type(*args, **kwargs))
-        given = {**dict(zip(fields, args, strict=False)), **kwargs}
+        # torch 2.4 cannot trace a zip of unequal lengths.
+        given = {**dict(zip(fields[: len(args)], args, strict=True)), **kwargs}
         if any(traced.may_change(given.get(field)) for field in float_fields):
-            return dynamic_op(*traced.with_tensors(call_type(*args, **kwargs), float_fields))
+            whole = call_type(*args, **kwargs)
+            return dynamic_op(*traced.with_tensors(whole, fields, float_fields))
         return op(*args, **kwargs)
 
     return call
@@ -161,7 +163,7 @@ class _Operator:
     def call_eagerly(self, call: Any) -> Any:
         if not all(map(isinstance, call, self._accepted)):
             if any(isinstance(value, traced.Number) for value in call):  # in dynamic_op's backward
-                return self.dynamic_op(*traced.with_tensors(call, self.float_fields))
+                return self.dynamic_op(*traced.with_tensors(call, self.fields, self.float_fields))
             for value, (field, kind) in zip(call, self._kinds.items(), strict=True):
                 if not isinstance(value, kind.accepted):
                     found = type(value).__name__

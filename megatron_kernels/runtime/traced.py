@@ -5,6 +5,7 @@ with floats has a twin, `<name>_dynamic`, that takes each as a tensor on the CPU
 it runs. A graph gets the twin only where torch treats one of the floats as a variable.
 """
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,8 @@ from megatron_kernels import torch_private
 
 # A CUDA graph would repeat the values that it was captured with.
 TAGS = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()
+# NumPy is optional, and torch has imported it if it is there.
+_ARRAY_TYPES = (sys.modules["numpy"].ndarray,) if sys.modules.get("numpy") else ()
 
 
 @dataclass
@@ -39,9 +42,9 @@ def may_change(value: object) -> bool:
     return is_unknown(value)
 
 
-def with_tensors(call: Any, float_fields: Sequence[str]) -> list[Any]:
+def with_tensors(call: Any, fields: Sequence[str], float_fields: Sequence[str]) -> list[Any]:
     """The twin's arguments."""
-    pairs = zip(call._fields, call, strict=True)
+    pairs = zip(fields, call, strict=True)
     return [_as_tensor(value) if field in float_fields else value for field, value in pairs]
 
 
@@ -55,4 +58,4 @@ def _as_tensor(value: Any) -> Tensor:
 
 
 def _is_array(value: object) -> bool:
-    return type(value).__name__ == "ndarray"
+    return isinstance(value, _ARRAY_TYPES)

@@ -129,7 +129,8 @@ def test_fp32_gradients_equal_the_unpatched_models(checkout, dialect, arguments,
     assert largest_error(ours, theirs) < 2e-5
     assert_says_what_ran(ours, expected)
     if "--num-key-value-heads" in arguments:
-        assert set(ours.ranks[0]["sdpa"]) == {(4, 2)}  # K and V are never repeated
+        # K and V are repeated only for a torch that has no enable_gqa.
+        assert set(ours.ranks[0]["sdpa"]) == {(4, 2 if torch.__version__ >= "2.5" else 4)}
         assert ours.launches("rotary_qk") == 2 * 3  # layers, times forward, backward and evaluation
     if "next-norm" in expected:
         assert ours.launches("norm_backward") == 2  # the model's first norm and its last

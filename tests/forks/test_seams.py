@@ -186,7 +186,7 @@ def test_trying_fused_attention_leaves_the_generator_and_the_settings_alone():
     state = torch.get_rng_state()
     problem = torch_attention.Problem(torch.device("cpu"), torch.float32, 9, 8, 2, masked=True)
     with torch.inference_mode():
-        assert torch_attention.examine(problem) == (None, True)
+        assert torch_attention.examine(problem) == (None, torch.__version__ >= "2.5")
     assert "no fused attention" in torch_attention.examine(problem._replace(drops=True)).obstacle
     assert torch.equal(state, torch.get_rng_state())
     assert torch.backends.cuda.math_sdp_enabled()

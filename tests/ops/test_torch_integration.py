@@ -81,21 +81,23 @@ WITH_A_FLOAT = {
     ),
     "linear": lambda x, f: mk.linear_cross_entropy(x, 2 * x, (x[:, 0] > 0).long(), f, z_loss=f),
 }
+with_variable_floats = pytest.mark.skipif(
+    not hasattr(torch.fx.experimental.symbolic_shapes, "has_static_value"),
+    reason="this torch compiles again for each float",
+)
 
 
 @one_kernel_backend
 @pytest.mark.parametrize(
     ("name", "kind", "compiler"),
     [
-        *((name, float, "aot_eager") for name in WITH_A_FLOAT),
+        *(pytest.param(n, float, "aot_eager", marks=with_variable_floats) for n in WITH_A_FLOAT),
         ("scale and dropout_p", np.float64, "aot_eager"),
         ("p and eps", np.float32, "eager"),
-        pytest.param("eps", float, "inductor", marks=pytest.mark.slow),
+        pytest.param("eps", float, "inductor", marks=[pytest.mark.slow, with_variable_floats]),
     ],
 )
 def test_one_compiled_graph_serves_every_float(device, name, kind, compiler):
-    if kind is float and not hasattr(torch.fx.experimental.symbolic_shapes, "has_static_value"):
-        pytest.skip("this torch compiles again for each float")
     torch.compiler.reset()
     graphs = torch._dynamo.testing.CompileCounterWithBackend(compiler)
     compiled = torch.compile(WITH_A_FLOAT[name], backend=graphs, fullgraph=True, dynamic=True)
