@@ -24,6 +24,7 @@ def layer(tokens, features, words, device, dtype=BF16):
 
 def profiled(work):
     """The operations of its matrix products, and the most bytes that it held at once."""
+    products.multiplies_into_fp32(torch.device("cpu"), BF16)  # its one trial is a product too
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True, with_flops=True) as seen:
         work()
     operations = sum(e.flops for e in seen.events() if e.name in ("aten::mm", "aten::addmm"))
