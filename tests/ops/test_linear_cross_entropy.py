@@ -25,7 +25,12 @@ def layer(tokens, features, words, device, dtype=BF16):
 def profiled(work):
     """The operations of its matrix products, and the most bytes that it held at once."""
     products.multiplies_into_fp32(torch.device("cpu"), BF16)  # its one trial is a product too
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True, with_flops=True) as seen:
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        profile(activities=[ProfilerActivity.CPU], profile_memory=True, with_flops=True) as seen,
+    ):
+        # On a CPU with no bf16 instructions, oneDNN holds each product in fp32 scratch memory.
+        patch.setattr(torch.backends.mkldnn, "enabled", False)
         work()
     operations = sum(e.flops for e in seen.events() if e.name in ("aten::mm", "aten::addmm"))
     changes = [e for e in seen.profiler.kineto_results.events() if e.name() == "[memory]"]
