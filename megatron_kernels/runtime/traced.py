@@ -43,7 +43,7 @@ def may_change(value: object) -> bool:
 
 
 def with_tensors(call: Any, fields: Sequence[str], float_fields: Sequence[str]) -> list[Any]:
-    """The twin's arguments."""
+    """The twin's arguments. `fields` is `call._fields`, which torch 2.4 cannot trace."""
     pairs = zip(fields, call, strict=True)
     return [_as_tensor(value) if field in float_fields else value for field, value in pairs]
 
