@@ -94,16 +94,20 @@ foreach_copy_ = _find("_foreach_copy_", _copy_each)
 foreach_norm = _find("_foreach_norm", _norm_of_each)
 
 
-# For a tensor subclass that only overrides methods: torch's functions treat it as a plain tensor.
+# A module's hooks. If torch keeps them elsewhere, every module counts as having one.
+
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_global_hooks = [_find(f"nn.modules.module._global{kind}") for kind in _HOOKS]
+_can_see_hooks = None not in _global_hooks and vars(torch.nn.Module()).keys() >= {*_HOOKS}
+_own_hooks = operator.itemgetter(*_HOOKS)
 
 
-def _as_plain_tensors(
-    cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None
-) -> Any:
-    return torch.nn.Parameter.__torch_function__(function, types, args, kwargs or {})
-
-
-no_torch_function = _find("_C._disabled_torch_function_impl", classmethod(_as_plain_tensors))
+def hooks_of(module: torch.nn.Module) -> list[object]:
+    """Returns the hooks that a call of this module would run, torch's global ones included."""
+    if not _can_see_hooks:
+        return [object()]
+    kinds = (*_own_hooks(module.__dict__), *_global_hooks)
+    return [hook for hooks in kinds if hooks for hook in hooks.values()]
 
 
 class RestoresParameters(torch.nn.Module):

@@ -8,11 +8,17 @@ A fingerprint says that the patch computes what that code does, so read the code
 """
 
 import argparse
+import hashlib
 import json
 from pathlib import Path
 
 from megatron_kernels.megatron.patching.fingerprints import fingerprint
 from megatron_kernels.megatron.patching.guards import KNOWN_CODE, known
+
+
+def checksum(code: dict[str, dict[str, str]]) -> str:
+    """The tests have no real fork, and by this they notice a fingerprint that was damaged."""
+    return hashlib.sha256(json.dumps(code, sort_keys=True).encode()).hexdigest()
 
 
 def main() -> None:
@@ -38,7 +44,8 @@ def main() -> None:
                 versions[found] = " ".join(sorted(owners))
         if not versions:
             parser.error(f"none of the checkouts has {key}")
-    KNOWN_CODE.write_text(json.dumps(known, indent=2, sort_keys=True) + "\n")
+    table = {"checksum": checksum(known), "code": known}
+    KNOWN_CODE.write_text(json.dumps(table, indent=2, sort_keys=True) + "\n")
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from megatron_kernels.megatron.fusions import torch_attention
+from megatron_kernels.megatron.attention import sdpa
 
 BYTES_A_SECOND = 4.27e12  # of a large copy on an H200
 FLOPS = 788e12  # of a large bf16 matrix product there
@@ -171,4 +171,4 @@ def use_gpu_kernels(counter: Counter) -> None:
         return torch.native_dropout(x, p, True)[0] if training and p else x
 
     F.scaled_dot_product_attention, F.dropout = attention, dropout
-    torch_attention.examine = lambda problem: torch_attention.Verdict(None, problem.group > 1)
+    sdpa.examine = lambda problem: sdpa.Verdict(None, problem.group > 1)

@@ -11,7 +11,6 @@ activations, as under autocast, needs --dtype bf16,fp32.
 
 import argparse
 import contextlib
-import dataclasses
 import sys
 from functools import partial
 
@@ -26,7 +25,7 @@ from megatron_kernels.cli.main import command_parser
 from megatron_kernels.cli.output import Progress, print_json
 from megatron_kernels.errors import SettingError
 from megatron_kernels.megatron import dry_run
-from megatron_kernels.megatron.fusions.fusion import Run
+from megatron_kernels.megatron.job import Job
 from megatron_kernels.megatron.prebuild import warm_up
 from megatron_kernels.runtime import prebuild
 from megatron_kernels.runtime.kernel import Problem
@@ -82,22 +81,23 @@ def _of_workloads(args: argparse.Namespace, backend: Backend, target: Target) ->
     return cases.record(every, backend, target).specs(backend, target)
 
 
-def _read_run(args: argparse.Namespace) -> Run:
+def _read_run(args: argparse.Namespace) -> Job:
     if args.ops or args.dtype or args.width or args.kernel:
         raise SettingError("--run says it all; leave out --ops, --dtype, --width and --kernel")
     job = command_parser("run").parse_args(args.run)
     job.disable.append("launcher")  # no other rank will come
     with contextlib.redirect_stdout(sys.stderr):
-        return dry_run.read_run(partial(run_command.run, job))
+        return dry_run.read_job(partial(run_command.run, job))
 
 
-def of_run(job: Run, backend: Backend, target: Target) -> list[KernelSpec]:
+def of_run(job: Job, backend: Backend, target: Target) -> list[KernelSpec]:
+    lengths: list[int] = []
     if job.changes_length:
         longest = job.args.seq_length
         shorter = [width for width in schedules.widths(target) if width < longest]
-        job = dataclasses.replace(job, other_lengths=(*shorter, longest - 1, longest // 8 * 8))
+        lengths = [*shorter, longest - 1, longest // 8 * 8]
     with prebuild.recording(backend, target) as recorded:
-        warm_up(job)
+        warm_up(job, lengths)
     return recorded.specs(backend, target)
 
 

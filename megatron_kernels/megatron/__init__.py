@@ -7,10 +7,21 @@ from types import ModuleType
 
 from megatron_kernels import settings
 from megatron_kernels.errors import MegatronKernelsError
-from megatron_kernels.megatron import dry_run, fixes, patching, stand_ins, startup
-from megatron_kernels.megatron.fixes import attention, positions, rope
-from megatron_kernels.megatron.fusions import FUSIONS
-from megatron_kernels.megatron.patching import Patch, StandIn, importing, record
+from megatron_kernels.megatron import choices, core, dry_run, fixes, patching, stand_ins, startup
+from megatron_kernels.megatron.attention import flash, softmax
+from megatron_kernels.megatron.model import attention as attention_layer
+from megatron_kernels.megatron.model import (
+    dropout_add,
+    head,
+    layer,
+    linear,
+    loss,
+    mlp,
+    norms,
+    pipeline,
+    rotary,
+)
+from megatron_kernels.megatron.patching import Patch, StandIn, guards, importing, originals, record
 
 __all__ = ["NAMES", "install"]
 
@@ -18,19 +29,29 @@ DISABLE = "MEGATRON_KERNELS_DISABLE"
 ENABLE = "MEGATRON_KERNELS_ENABLE"
 TRUST = "MEGATRON_KERNELS_TRUST"
 
-# Patches of one module are applied in this order, and a later one wraps an earlier one.
-_PATCHES: tuple[Patch | StandIn, ...] = (
-    *attention.PATCHES,
-    *rope.PATCHES,
-    *positions.PATCHES,
-    *(patch for fusion in FUSIONS for patch in fusion.patches),
-    *stand_ins.PATCHES,
-    *fixes.PATCHES,
-    *startup.PATCHES,
-    *dry_run.PATCHES,
+_MODEL = (
+    softmax,
+    norms,
+    linear,
+    rotary,
+    loss,
+    mlp,
+    dropout_add,
+    attention_layer,
+    layer,
+    head,
+    pipeline,
 )
-NAMES = tuple(dict.fromkeys([*(f.name for f in FUSIONS), *(patch.name for patch in _PATCHES)]))
-OPT_IN = (*(f.name for f in FUSIONS if f.opt_in), "rope-angles", positions.NAME, "adamw-on-resume")
+# Patches of one module are applied in this order.
+_PATCHES: tuple[Patch | StandIn, ...] = tuple(
+    patch
+    for part in (*_MODEL, flash, core, stand_ins, fixes, startup, dry_run)
+    for patch in part.PATCHES
+)
+# A fusion across two layers could be seen from between them, so this name has no patch.
+_RETIRED = "next-norm"
+NAMES = tuple(dict.fromkeys([*choices.FUSIONS, _RETIRED, *(patch.name for patch in _PATCHES)]))
+OPT_IN = (*choices.OPT_IN, "rope-angles", "fp32-positions", "adamw-on-resume")
 
 _finder = importing.Finder()
 
@@ -49,7 +70,7 @@ def install(
     enabled = record.enabled | _names(enable, ENABLE, OPT_IN)
     trusted = record.trusted | _names(trust, TRUST, NAMES)
     if patching.ALL_KERNELS in disabled:
-        disabled |= {fusion.name for fusion in FUSIONS if fusion.is_ours}
+        disabled |= choices.FUSIONS.keys() - choices.NOT_OUR_KERNELS
     installed = _finder in sys.meta_path
     asked = disabled, enabled, trusted
     if installed and asked == (record.disabled, record.enabled, record.trusted):
@@ -68,6 +89,10 @@ def install(
             _finder.suppliers[patch.module] = partial(patching.loader_for, patch)
         else:
             _finder.after_import[patch.module] = _patch_module
+    for code in guards.known:
+        module_name = code.partition(":")[0]
+        for each in (module_name, module_name.rpartition(".")[0]):  # its package exports it
+            _finder.after_import[each] = _patch_module
     sys.meta_path.insert(0, _finder)
     for name in _finder.after_import:
         if module := sys.modules.get(name):
@@ -75,6 +100,8 @@ def install(
 
 
 def _patch_module(module: ModuleType) -> None:
+    if module.__name__.startswith("megatron."):
+        originals.remember(module)
     for patch in _PATCHES:
         if isinstance(patch, Patch) and patch.module == module.__name__:
             patching.apply(patch, module)

@@ -6,10 +6,8 @@ It gets no further than its tokenizer, so it needs no GPU and no other rank, and
 import argparse
 import math
 import os
-import sys
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -17,7 +15,7 @@ import torch
 
 from megatron_kernels.errors import SettingError
 from megatron_kernels.megatron import patching
-from megatron_kernels.megatron.fusions.fusion import Run
+from megatron_kernels.megatron.job import Job
 from megatron_kernels.megatron.patching import Edit, Patch
 
 _SIZES = ("tensor-model-parallel", "pipeline-model-parallel", "ds-sequence-parallel")
@@ -28,14 +26,13 @@ class _ArgumentsRead(BaseException):
     """No Exception, which the script might catch."""
 
 
-def read_run(start_script: Callable[[], object]) -> Run:
+def read_job(start_script: Callable[[], object]) -> Job:
     global _active
     _active = True
     try:
         start_script()
     except _ArgumentsRead as read:
-        args, script = read.args
-        return Run(args, torch.device("cpu"), script, ahead=True)
+        return Job(read.args[0], device=torch.device("cpu"), ahead=True)
     raise SettingError("the script ended without building a tokenizer; name a training script")
 
 
@@ -63,7 +60,7 @@ def _initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> NoRe
 
 def _stop(original: Callable[..., Any], args: argparse.Namespace) -> NoReturn:
     original(args)  # which pads the vocabulary
-    raise _ArgumentsRead(args, Path(sys.argv[0]).name)
+    raise _ArgumentsRead(args)
 
 
 def _plan(function: str, wrapper: Callable[..., Any], module: ModuleType) -> list[Edit]:

@@ -14,7 +14,7 @@ from megatron_kernels.megatron.patching import guards
 from megatron_kernels.megatron.patching.fingerprints import fingerprint
 
 SOURCES = Path(__file__).with_name("mini")
-DIALECTS = ("deepspeedai", "bigscience")
+DIALECTS = {"deepspeedai": "core/tensor_parallel", "bigscience": "mpu"}  # where that code goes
 BACKEND = "cuda-emulated"
 
 
@@ -39,8 +39,8 @@ class Miniature:
         self.folder = folder
         for part in ("common", dialect):
             shutil.copytree(SOURCES / part, folder, dirs_exist_ok=True)
-        # The script's name is how the package tells the model.
-        shutil.copy(folder / "pretrain_gpt.py", folder / "pretrain_prefix_lm.py")
+        shutil.copytree(SOURCES / "tensor_parallel", folder / "megatron" / DIALECTS[dialect])
+        shutil.copy(SOURCES.with_name("meddling.py"), folder)
         found = {key: fingerprint([folder / "megatron"], *key.split(":")) for key in guards.known}
         (folder / "known.json").write_text(json.dumps({k: v for k, v in found.items() if v}))
 
@@ -50,15 +50,14 @@ class Miniature:
         assert path.read_text().count(old) == 1
         path.write_text(path.read_text().replace(old, new))
 
-    def words(self, arguments="", options=""):
+    def words(self, arguments="", options="", script="pretrain_gpt.py"):
         """What follows `run`, `verify` or `build --run`."""
-        script = "pretrain_prefix_lm.py" if "--prefix-lm" in arguments else "pretrain_gpt.py"
         return [*options.split(), self.folder / script, *arguments.split()]
 
-    def train(self, arguments="", options="", ranks=1, **environment):
+    def train(self, arguments="", options="", ranks=1, script="pretrain_gpt.py", **environment):
         records = Path(tempfile.mkdtemp(dir=self.folder))
         command = launching.launcher("torchrun" if ranks > 1 else None, ranks)
-        command += ["megatron_kernels", "run", *self.words(arguments, options)]
+        command += ["megatron_kernels", "run", *self.words(arguments, options, script)]
         settings = {"MEGATRON_KERNELS_BACKEND": BACKEND, "CUDA_VISIBLE_DEVICES": "", **environment}
         done = launching.run(command, MINI_RECORD=records, **settings)
         found = [torch.load(path, weights_only=False) for path in sorted(records.iterdir())]
@@ -66,7 +65,10 @@ class Miniature:
 
 
 def largest_error(ours, theirs):
-    """Over the loss and each gradient, relative to that tensor's size."""
-    assert ours.tensors.keys() == theirs.tensors.keys()
-    pairs = ((ours.tensors[name].float(), truth.float()) for name, truth in theirs.tensors.items())
-    return max(float(torch.dist(a, b) / b.norm()) for a, b in pairs)
+    """Over the loss and each gradient on each rank, relative to that tensor's size."""
+    errors = []
+    for mine, other in zip(ours.ranks, theirs.ranks, strict=True):
+        assert mine["results"].keys() == other["results"].keys()
+        for name, truth in other["results"].items():
+            errors.append(torch.dist(mine["results"][name].float(), truth.float()) / truth.norm())
+    return float(torch.stack(errors).nan_to_num(torch.inf).max())

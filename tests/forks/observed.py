@@ -103,15 +103,15 @@ def record_logits(seen):
     mk.vocab_parallel_cross_entropy = recording
 
 
-def missed_by_build(script):
+def missed_by_build():
     """The kernels that this job loaded, and that `build --run` would not have built."""
     from megatron_kernels import backends
     from megatron_kernels.cli import build
-    from megatron_kernels.megatron.fusions.fusion import Run
+    from megatron_kernels.megatron.job import Job
 
     backend = backends.backend_for(backends.default_device())
     args = getattr(sys.modules.get("megatron.global_vars"), "_GLOBAL_ARGS", None)
-    job = Run(args, torch.device("cpu"), Path(script).name, ahead=True)
+    job = Job(args, device=torch.device("cpu"), ahead=True)
     targets = {target for _, target in backend._libraries} if args else ()
     built = {spec for target in targets for spec in build.of_run(job, backend, target)}
     return [spec.label for spec, _ in backend._libraries if spec not in built]
@@ -145,6 +145,6 @@ if __name__ == "__main__":
     launches = [[*key, count] for key, count in ops.launch_counts.items()]
     record = Path(os.environ["OBSERVED_FOLDER"], f"rank{os.environ['RANK']}.json")
     released = "OBSERVED_RELEASED" in os.environ
-    missed = [] if released else missed_by_build(os.environ["OBSERVED_SCRIPT"])
+    missed = [] if released else missed_by_build()
     seen = {"launches": launches, "logits": sorted(logits), "missed by build": missed}
     record.write_text(json.dumps(seen))

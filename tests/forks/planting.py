@@ -12,15 +12,16 @@ import torch
 
 import megatron_kernels as mk
 from megatron_kernels.cli.main import main
-from megatron_kernels.megatron.fusions import linear_bias, qkv, torch_attention
+from megatron_kernels.megatron.attention import sdpa
+from megatron_kernels.megatron.model import attention, linear
 from megatron_kernels.megatron.patching import record
 
 FACTOR = 1.03
 # Of the fusions that call no op of ours.
 _PLACES = {
-    "attend": (torch_attention, "attend"),
-    "split": (qkv, "_split"),
-    "linear": (linear_bias, "_product"),
+    "attend": (sdpa, "attend"),
+    "split": (attention, "_split"),
+    "linear": (linear, "_product"),
 }
 
 
@@ -38,7 +39,7 @@ def plant(op, direction):
 
     def wrong(*args, **kwargs):
         result = original(*args, **kwargs)
-        is_self_check = sys._getframe(1).f_globals is vars(torch_attention)
+        is_self_check = sys._getframe(1).f_globals is vars(sdpa)
         if "kernels" in record.disabled or is_self_check:
             return result
         return spoil(result) if torch.is_tensor(result) else tuple(map(spoil, result))

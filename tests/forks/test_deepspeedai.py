@@ -74,7 +74,7 @@ def test_loss_follows_the_unfused_run(train, arguments, job):
         pytest.param(
             "--no-pipeline-parallel --num-experts=2",
             {},
-            GPT_KERNELS - {"dropout_add_backward"},  # an expert layer has no bias to sum for
+            GPT_KERNELS,
             id="mixture-of-experts",
         ),
     ],
@@ -86,17 +86,14 @@ def test_variants_equal_the_unfused_run_in_fp32(train, arguments, job, kernels):
 
 
 @pytest.mark.parametrize(
-    ("recompute", "plain_options"),
+    "recompute",
     [
-        # next-norm cannot span recomputed layers, and it rounds a gradient once less.
-        ("--checkpoint-activations --deepspeed-activation-checkpointing", "--disable=next-norm"),
-        ("--recompute-granularity=selective", ""),
+        "--checkpoint-activations --deepspeed-activation-checkpointing",
+        "--recompute-granularity=selective",
     ],
 )
-def test_recomputation_under_tensor_parallelism_repeats_the_dropout(
-    train, recompute, plain_options
-):
-    plain = train(f"{TP2} {DROPOUT}", options=plain_options, ranks=2)
+def test_recomputation_under_tensor_parallelism_repeats_the_dropout(train, recompute):
+    plain = train(f"{TP2} {DROPOUT}", ranks=2)
     again = train(f"{TP2} {DROPOUT} {recompute}", ranks=2)
     assert "softmax_dropout_backward" in plain.kernels
     assert again.summary("fused") == plain.summary("fused")

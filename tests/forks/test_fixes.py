@@ -17,6 +17,7 @@ from megatron_kernels.distributed import devices
 from megatron_kernels.errors import BuildError, MegatronKernelsError
 from megatron_kernels.megatron import fixes, patching
 from megatron_kernels.megatron.fixes import workers
+from megatron_kernels.megatron.job import Job, Kind
 from megatron_kernels.megatron.patching import guards, importing
 from megatron_kernels.megatron.patching.fingerprints import fingerprint
 
@@ -241,14 +242,14 @@ RECOMPUTES = {"checkpoint_activations": True, "attention_dropout": 0.1}
 )
 def test_a_hazard_is_named_until_it_is_remedied(given, remedy, words, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", ["pretrain_gpt.py"])
     for file in map(Path, ("plain/latest_checkpointed_iteration.txt", "sharded/latest")):
         file.parent.mkdir()
         file.touch()
 
     def warnings(**more):
-        args = argparse.Namespace(**{**PIPELINE, **given, **more})
-        return [text for hazard in fixes.HAZARDS if (text := hazard(args))]
+        args = argparse.Namespace(**{**PIPELINE, **given, **more}, params_dtype=torch.float32)
+        job = Job(args, Kind(is_pipeline=args.deepspeed and not args.no_pipeline_parallel))
+        return [text for hazard in fixes.HAZARDS if (text := hazard(job))]
 
     assert [words in text for text in warnings()] == [True]
     assert warnings(**remedy) == []

@@ -36,7 +36,7 @@ def test_100_steps_follow_the_unfused_run(fork, owner, arguments, job):
     train, arguments = fork(owner).train, f"{arguments} {CALM}"
     ours = train(arguments, options=EVERYTHING, steps=100, **job)
     assert_follows(ours, train(arguments, options=MENDED, steps=100, fused=False, **job))
-    assert_all_fused(ours, "sdpa", "next-norm")
+    assert_all_fused(ours, "sdpa")
 
 
 @pytest.mark.parametrize(
@@ -100,11 +100,11 @@ def test_recomputation_under_tensor_parallelism_repeats_sdpas_dropout(fork):
     # A CPU has no fused kernel with dropout, so there the plain formula plays that part.
     (turku.workspace.folder / "any_sdpa.py").write_text(
         "import contextlib, runpy\n"
-        "from megatron_kernels.megatron.fusions import torch_attention\n"
-        "torch_attention._without_plain_formula = contextlib.nullcontext\n"
+        "from megatron_kernels.megatron.attention import sdpa\n"
+        "sdpa._without_plain_formula = contextlib.nullcontext\n"
         "runpy.run_path('pretrain_gpt.py', run_name='__main__')\n"
     )
-    job = {"options": EVERYTHING + " --disable=next-norm", "ranks": 2, "script": "any_sdpa.py"}
+    job = {"options": EVERYTHING, "ranks": 2, "script": "any_sdpa.py"}
     arguments = f"{ALIBI} {TP2} {DROPOUT}"
     plain = turku.train(arguments, steps=3, **job)
     recompute = "--checkpoint-activations --deepspeed-activation-checkpointing"

@@ -1,13 +1,15 @@
 """A fork that has been edited, or is not known, is never changed without a word."""
 
+import json
 import sys
 
 import pytest
 from distributed import launching
-from forks.miniature import DIALECTS, SOURCES, Miniature, largest_error
+from forks.miniature import DIALECTS, Miniature, largest_error
 
-from megatron_kernels.megatron.fusions import FUSIONS
+from megatron_kernels.megatron.patching import guards
 from megatron_kernels.megatron.patching.fingerprints import fingerprint
+from tools import known_code
 
 NORM = """
 class Norm:
@@ -77,8 +79,8 @@ EDITS = {
         "--swiglu --use-rotary-position-embeddings --deepspeed",
         {
             "softmax sdpa": ("model/utils.py", "return scores.", "return scores.tanh()."),
-            "swiglu": ("model/transformer.py", "* x[..., inner:]", "* (1 + x[..., inner:])"),
-            "cross-entropy": ("core/tensor_parallel/cross_entropy.py", "(-1) -", "(-1) ** 2 -"),
+            "swiglu": ("model/transformer.py", "(gate) * linear", "(gate) * (1 + linear)"),
+            "cross-entropy": ("core/tensor_parallel/cross_entropy.py", ".log() -", ".log() ** 2 -"),
             "rotary": ("model/rotary_pos_embedding.py", "[-second, first]", "[second, first]"),
             "linear-bias": ("core/tensor_parallel/layers.py", "+ (bias if", "+ (2 * bias if"),
             "qkv": (
@@ -153,21 +155,101 @@ def test_an_unknown_checkout_is_pointed_out(packages, module, says, tmp_path):
     for package in packages:
         (tmp_path / "megatron" / package).mkdir(parents=True, exist_ok=True)
         (tmp_path / "megatron" / package / "__init__.py").touch()
-    script = f"import {module}\nfrom megatron_kernels.megatron import startup\n"
-    (tmp_path / "script.py").write_text(script + "print(startup.summary(None))")
+    script = f"import {module}\nfrom megatron_kernels.megatron import summary\n"
+    (tmp_path / "script.py").write_text(script + "print(summary.of_job(None))")
     done = launching.run([sys.executable, "-m", "megatron_kernels", "run", tmp_path / "script.py"])
     for text in (done.stderr, " ".join(done.stdout.split())):
         assert all(part in text for part in ["is not a fork that this package knows", *says])
 
 
-def test_every_module_that_a_fusion_patches_in_a_fork_is_in_the_miniature():
-    """Or in megatron-core, whose test then runs the same plan."""
-    files = {
-        ".".join(path.relative_to(SOURCES).with_suffix("").parts[1:])
-        for path in SOURCES.rglob("*.py")
-    }
-    for fusion in FUSIONS:
-        in_core = fusion.core_plans.items()
-        assert [
-            m for m, plan in fusion.plans.items() if m not in files and (m, plan) not in in_core
-        ] == []
+def test_the_table_of_fingerprints_is_as_the_tool_wrote_it():
+    table = json.loads(guards.KNOWN_CODE.read_bytes())
+    assert table["checksum"] == known_code.checksum(table["code"])
+
+
+@pytest.mark.parametrize(
+    ("dialect", "owners"),
+    [("deepspeedai", "deepspeedai argonne-lcf"), ("bigscience", "bigscience-workshop TurkuNLP")],
+)
+def test_the_real_forks_have_a_fingerprint_for_all_that_the_patches_check(
+    dialect, owners, tmp_path
+):
+    mini = Miniature(dialect, tmp_path)
+    options = "--attention=sdpa --enable=linear-cross-entropy,fp32-positions,rope-angles"
+    checked = mini.train("--deepspeed", options).ranks[0]["checked"]
+    if dialect == "deepspeedai":  # only the miniature's has it
+        checked.remove("megatron.model.fused_softmax:FusedScaleMaskSoftmax.get_causal_mask")
+    assert len(checked) > 25
+    for code in checked:
+        assert set(owners.split()) <= set(" ".join(guards.known[code].values()).split()), code
+
+
+WINDOW = ".triu(1)", ".triu(1) | torch.ones(length, length, dtype=torch.bool).tril(-4)"
+SQUARED = "return whole + self.bias, None", "return (whole + self.bias).tanh(), None"
+ONLY_FP32 = "apply_rotary_pos_emb = apply_rotary_pos_emb_torch"
+
+
+@pytest.mark.parametrize(
+    ("dialect", "arguments", "options", "edit", "says"),
+    [
+        ("bigscience", "--deepspeed", "", ("model/fused_softmax.py", *WINDOW), "get_causal_mask"),
+        (
+            "bigscience",
+            "--deepspeed",
+            "--attention=sdpa",
+            ("model/fused_softmax.py", *WINDOW),
+            "sdpa: FusedScaleMaskSoftmax.get_causal_mask",
+        ),
+        (
+            "deepspeedai",
+            "",
+            "",
+            ("core/tensor_parallel/layers.py", *SQUARED),
+            "layers.{0,1}.mlp.dense_4h_to_h runs without dropout-add-norm: RowParallelLinear.",
+        ),
+        (
+            "deepspeedai",
+            "--deepspeed --use-rotary-position-embeddings --num-key-value-heads=2",
+            "--attention=sdpa",
+            ("model/rotary_pos_embedding.py", "x * cos_cached", "x.cumsum(2) * cos_cached"),
+            "rotary: apply_rotary_pos_emb",
+        ),
+        (
+            "bigscience",
+            "--position-embedding-type=rotary",
+            "--attention=sdpa",
+            (
+                "model/positional_embeddings.py",
+                ONLY_FP32,
+                "def apply_rotary_pos_emb(q, k, *tables, offset):\n    return q, k",
+            ),
+            "rotary: apply_rotary_pos_emb",
+        ),
+        (
+            "bigscience",
+            "--deepspeed",
+            "--enable=linear-cross-entropy",
+            ("mpu/mappings.py", "return x.clone()", "return x * 2"),
+            "linear-cross-entropy: _CopyToModelParallelRegion",
+        ),
+    ],
+)
+def test_an_edit_to_a_helper_acts(dialect, arguments, options, edit, says, tmp_path):
+    mini = Miniature(dialect, tmp_path)
+    unedited = mini.train(arguments, options)
+    mini.edit(*edit)
+    ours = mini.train(arguments, options)
+    theirs = mini.train(f"{arguments} --no-masked-softmax-fusion", "--disable=kernels")
+    assert largest_error(ours, theirs) < 2e-5 < 0.01 < largest_error(ours, unedited)
+    assert says in ", ".join(ours.summary("not used") + ours.summary("left"))
+
+
+def test_a_gated_activation_that_is_edited_or_missing_leaves_the_others_on(tmp_path):
+    mini = Miniature("bigscience", tmp_path)
+    mini.edit("model/glu_activations.py", "torch.nn.ReLU()", "torch.nn.ELU()")
+    mini.edit("model/glu_activations.py", "liglu = LiGLU().forward", "")
+    mini.edit("model/glu_activations.py", '"liglu": liglu, ', "")
+    assert "activation_backward" in mini.train("--glu-activation=geglu").kernels
+    edited = mini.train("--glu-activation=reglu")
+    assert "activation_backward" not in edited.kernels
+    assert "glu: ReGLU in" in ", ".join(edited.summary("not used"))

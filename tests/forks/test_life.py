@@ -15,7 +15,7 @@ pytestmark = pytest.mark.fork
 
 DEEPSPEEDAI, ARGONNE = "deepspeedai", "argonne-lcf"
 BIGSCIENCE, TURKU = "bigscience-workshop", "TurkuNLP"
-RELEASED = "d488d80"
+RELEASES = ("d488d80", "d53b723")
 # What sets BLOOM's and LUMI's scripts apart. They train in bf16, as a pipeline, without ZeRO.
 BLOOM = (
     "--position-embedding-type=alibi --embed-layernorm --weight-decay=0.1 "
@@ -48,12 +48,12 @@ def rewind(folder):
         shutil.rmtree(folder / later, ignore_errors=True)
 
 
-@pytest.fixture(scope="session")
-def released(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("released")
-    archive = subprocess.run(["git", "archive", RELEASED], cwd=launching.ROOT, capture_output=True)
+@pytest.fixture(scope="session", params=RELEASES)
+def released(tmp_path_factory, request):
+    folder, commit = tmp_path_factory.mktemp(request.param, numbered=False), request.param
+    archive = subprocess.run(["git", "archive", commit], cwd=launching.ROOT, capture_output=True)
     if archive.returncode:
-        pytest.skip(f"needs commit {RELEASED} in this clone")
+        pytest.skip(f"needs commit {commit} in this clone")
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
     return folder
 
@@ -73,14 +73,15 @@ def test_a_resumed_run_has_the_losses_of_the_whole_one(fork, recipe, tmp_path):
 @pytest.mark.parametrize("recipe", ["bloom-dp2", "alone", "zero0", "zero2", "zero3"])
 def test_it_resumes_from_the_released_version(fork, recipe, released, tmp_path):
     owner, arguments, job = RECIPES[recipe]
-    # That version counted a step for each of ZeRO-3's slices, so here there is one.
+    # The first release counted a step for each of ZeRO-3's slices, so here there is one.
     job = {**job, "config": None, "backend": "torch"}
     saving = f"{arguments} --save={tmp_path} --save-interval=4"
     whole = fork(owner).train(saving, released=released, **job)
     rewind(tmp_path)
     resumed = fork(owner).train(f"{arguments} --load={tmp_path}", **job)
     torch.testing.assert_close(resumed.losses, whole.losses[4:], rtol=1e-3, atol=0)
-    assert ("trained with Adam and L2 decay" in resumed.errors) == (recipe == "zero0")
+    had_l2_decay = (recipe, released.name) == ("zero0", RELEASES[0])
+    assert ("trained with Adam and L2 decay" in resumed.errors) == had_l2_decay
 
 
 def test_off_cuda_the_optimizer_is_the_one_that_cuda_has(fork, tmp_path):

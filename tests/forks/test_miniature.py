@@ -55,21 +55,21 @@ def assert_says_what_ran(trained, expected):
             DS,
             "--deepspeed --curriculum-seqlen=16",
             "",
-            f"{GPT} next-norm linear-bias qkv",
+            f"{GPT} linear-bias qkv",
             id="gpt-with-a-cropped-mask",
         ),
         pytest.param(
             DS,
             f"{ROPE} --rotary-percent=0.5 --reset-attention-mask --no-mem-efficient-ln",
             "",
-            f"{GPT} next-norm linear-bias qkv rotary",
+            f"{GPT} linear-bias qkv rotary",
             id="documents-and-torchs-norm",
         ),
         pytest.param(
             DS,
             f"{LLAMA} --deepspeed --untie-embeddings-and-output-weights",
             f"{SDPA} {LINEAR}",
-            "norm swiglu dropout-add dropout-add-norm next-norm cross-entropy "
+            "norm swiglu dropout-add dropout-add-norm cross-entropy "
             "linear-cross-entropy rotary qkv sdpa",
             id="llama-sdpa",
         ),
@@ -77,15 +77,14 @@ def assert_says_what_ran(trained, expected):
             DS,
             f"{LLAMA} --use-flash-attn-v2",
             f"{SDPA} --enable=rope-angles",
-            "norm swiglu dropout-add dropout-add-norm next-norm cross-entropy "
-            "rotary qkv flash-sdpa",
+            "norm swiglu dropout-add dropout-add-norm cross-entropy rotary qkv flash-sdpa",
             id="llama-flash",
         ),
         pytest.param(
             DS,
             f"{ROPE} --deepspeed --use-flash-attn-triton",
             "--disable=qkv",
-            "norm bias-gelu dropout-add dropout-add-norm next-norm cross-entropy linear-bias "
+            "norm bias-gelu dropout-add dropout-add-norm cross-entropy linear-bias "
             "rotary flash-sdpa",
             id="the-forks-own-split",
         ),
@@ -93,15 +92,14 @@ def assert_says_what_ran(trained, expected):
             BS,
             f"--deepspeed {POSITIONS}=rotary --glu-activation=geglu",
             "",
-            f"{GPT.replace('bias-gelu', 'glu')} next-norm rotary",
+            f"{GPT.replace('bias-gelu', 'glu')} rotary",
             id="geglu",
         ),
         pytest.param(
             BS,
             f"{POSITIONS}=alibi --glu-activation=swiglu",
             f"{SDPA} {LINEAR}",
-            "norm swiglu dropout-add dropout-add-norm next-norm cross-entropy "
-            "linear-cross-entropy sdpa",
+            "norm swiglu dropout-add dropout-add-norm cross-entropy linear-cross-entropy sdpa",
             id="alibi-sdpa",
         ),
         pytest.param(
@@ -115,7 +113,7 @@ def assert_says_what_ran(trained, expected):
             BS,
             "--prefix-lm --glu-activation=liglu",
             SDPA,
-            f"{GPT.replace('bias-gelu', 'glu')} next-norm",
+            f"{GPT.replace('bias-gelu', 'glu')}",
             id="prefix",
         ),
     ],
@@ -132,15 +130,13 @@ def test_fp32_gradients_equal_the_unpatched_models(checkout, dialect, arguments,
         # K and V are repeated only for a torch that has no enable_gqa.
         assert set(ours.ranks[0]["sdpa"]) == {(4, 2 if torch.__version__ >= "2.5" else 4)}
         assert ours.launches("rotary_qk") == 2 * 3  # layers, times forward, backward and evaluation
-    if "next-norm" in expected:
-        assert ours.launches("norm_backward") == 2  # the model's first norm and its last
 
 
 @pytest.mark.parametrize(
     ("dialect", "arguments", "more"),
     [
-        (DS, "--deepspeed --recompute-granularity=selective", "next-norm linear-bias qkv"),
-        (BS, "--fp32-residual-connection", "next-norm"),
+        (DS, "--deepspeed --recompute-granularity=selective", "linear-bias qkv"),
+        (BS, "--fp32-residual-connection", ""),
     ],
 )
 def test_dropout_and_16_bit_logits(checkout, dialect, arguments, more):
@@ -157,12 +153,57 @@ def test_dropout_and_16_bit_logits(checkout, dialect, arguments, more):
     assert f"would save about {mib:.3g} MiB" in ours.summary("note")[0]
 
 
+@pytest.mark.parametrize(
+    ("dialect", "arguments", "options"),
+    [
+        (DS, "--deepspeed", ""),
+        (DS, f"{LLAMA} --recompute-granularity=selective", f"{SDPA} {LINEAR}"),
+        (DS, "--use-flash-attn-v2 --apply-residual-connection-post-layernorm", ""),
+        (BS, "", "--disable=dropout-add-norm,half-logits"),
+        (BS, f"--deepspeed {POSITIONS}=alibi", f"{SDPA} {LINEAR}"),
+    ],
+)
+def test_two_tensor_parallel_ranks_drop_what_the_fork_would(checkout, dialect, arguments, options):
+    """The unfused run draws its masks as our kernels do, so the gradients must be equal."""
+    mini, job = checkout(dialect), {"ranks": 2, "MINI_SAME_MASKS": 1}
+    arguments += " --tensor-model-parallel-size=2 --attention-dropout=0.2 --hidden-dropout=0.3"
+    ours = mini.train(arguments, options, **job)
+    theirs = mini.train(arguments, "--disable=kernels,sdpa", **job)
+    assert largest_error(ours, theirs) < 2e-5
+    assert not theirs.kernels and not theirs.ranks[0]["sdpa"]
+    assert {"dropout_add_backward", "cross_entropy_backward"} <= ours.kernels
+    fuses_attention = "sdpa" in options or "flash" in arguments
+    assert ("softmax_dropout_backward" not in ours.kernels) == fuses_attention
+    assert bool(ours.ranks[0]["sdpa"]) == fuses_attention
+
+
+@pytest.mark.parametrize(
+    "weights",
+    ["", "--loss-on-targets-only", "--reweight-loss-based-on-position-frequency"],
+)
+def test_a_prefix_models_loss_has_the_forks_divisor(checkout, weights):
+    mini, arguments = checkout(BS), f"--deepspeed --prefix-lm {weights}"
+    arguments += " --loss-on-targets-only" * ("reweight" in weights)
+    ours = mini.train(arguments, LINEAR)
+    assert largest_error(ours, mini.train(arguments, "--disable=kernels")) < 2e-5
+    assert "linear-cross-entropy" in ours.summary("fused") and ours.summary("left") == [""]
+
+
+def test_the_model_and_not_the_scripts_name_decides_the_warnings(checkout):
+    mini = checkout(DS)
+    (mini.folder / "pretrain_gpt.py").rename(mini.folder / "bert_to_llama.py")
+    options = f"{LINEAR} --disable=next-norm"
+    trained = mini.train("--deepspeed --reset-attention-mask", options, script="bert_to_llama.py")
+    assert "ignores --reset-attention-mask" in ", ".join(trained.summary("WARNING"))
+    assert "linear-cross-entropy" in trained.summary("fused")
+
+
 def test_the_loss_under_ulysses(checkout):
     mini, arguments = checkout(DS), "--ds-sequence-parallel-size=2 --use-flash-attn-builder --bf16"
     ours = mini.train(arguments, ranks=2)
     assert largest_error(ours, mini.train(arguments, "--disable=kernels,sdpa", ranks=2)) < 0.06
     expected = "norm bias-gelu dropout-add dropout-add-norm ulysses-loss half-logits linear-bias"
-    assert_says_what_ran(ours, f"{expected} next-norm flash-sdpa")
+    assert_says_what_ran(ours, f"{expected} flash-sdpa")
     assert not any("cross_entropy" in x and "fp32" in x for x in ours.ranks[0]["loaded"])
 
 

@@ -1,24 +1,13 @@
 """The pieces that sit between a fork and the ops, on the emulated kernels, without a fork."""
 
-import argparse
-
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils.checkpoint import checkpoint
 
 import megatron_kernels as mk
 from megatron_kernels import ops
-from megatron_kernels.megatron.fixes import attention, positions
-from megatron_kernels.megatron.fusions import (
-    dropout_add,
-    dropout_add_norm,
-    flash,
-    masks,
-    norms,
-    torch_attention,
-)
-from megatron_kernels.megatron.fusions.fusion import Run
+from megatron_kernels.megatron.attention import alibi, flash, masks, sdpa
+from megatron_kernels.megatron.model import dropout_add
 from megatron_kernels.megatron.stand_ins import extensions
 
 MODULES = {stand_in.module: stand_in.contents() for stand_in in extensions.PATCHES}
@@ -116,47 +105,14 @@ def test_dropout_add_takes_any_bias_that_the_layer_expands(launched, kind):
     x, residual, dy = torch.randn(3, 8, 2, 8)
     bias = torch.randn({"per token": x.shape, "scalar": ()}.get(kind, (8,)), requires_grad=True)
     expanded = (bias[:, None, None] if kind == "column" else bias).expand_as(x)
-    assert (dropout_add._row_of(expanded) is bias) == (kind == "row")
+    assert (dropout_add.with_row_bias(x, expanded)[1] is bias) == (kind == "row")
     ours, theirs = (
-        dropout_add._dropout_add(False, x, expanded, residual, 0.5),
+        dropout_add.dropout_add(False, x, expanded, residual, 0.5),
         x + expanded + residual,
     )
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(*(torch.autograd.grad(y, bias, dy, True) for y in (ours, theirs)))
     assert "dropout_add_forward" in launched()
-
-
-def test_a_norm_made_inside_a_recomputed_block_is_not_used_outside_it(launched, monkeypatch):
-    monkeypatch.setitem(norms._is_rms, norms.LayerNorm, False)
-    norm, x = norms.LayerNorm(8), torch.randn(3, 8, requires_grad=True)
-
-    def block(x):
-        return dropout_add_norm._add_and_normalize(norm, x, None, x, 0.0, True)
-
-    norm(block(x))
-    assert launched() == {"dropout_add_norm_forward"}
-    assert norm(checkpoint(block, x, use_reentrant=True)).requires_grad
-    torch.testing.assert_close(norm(block(x).mul_(x)), F.layer_norm(2 * x * x, (8,)))
-
-
-@pytest.mark.parametrize(
-    ("script", "gpt", "causal"),
-    [
-        ("pretrain_gpt5b.py", True, True),
-        ("roberts_gravity.py", True, True),
-        ("pretrain_prefix_lm.py", True, False),
-        ("Pretrain-BERT.py", False, False),
-    ],
-)
-def test_the_scripts_name_tells_the_model(script, gpt, causal):
-    run = Run(argparse.Namespace(), script=script)
-    assert (run.is_gpt, run.is_causal) == (gpt, causal)
-
-
-def test_grouped_heads_are_laid_out_in_thirds():
-    # Two groups of [Q, Q, K, V], with heads of one feature.
-    mixed, _ = attention._expand_groups(2, 1, None, None, (torch.arange(8).view(1, 1, 8), None))
-    assert mixed.flatten().tolist() == [0, 1, 4, 5, 2, 2, 6, 6, 3, 3, 7, 7]
 
 
 @pytest.mark.parametrize("sq", [1, 5])
@@ -169,24 +125,24 @@ def test_flash_attention_aligns_its_causal_mask_as_decoding_needs(sq):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_exact_alibi_tells_the_last_keys_of_2048_apart(dtype):
-    q, k = torch.zeros(1, 1, 64, dtype=dtype), torch.zeros(1, 64, 2048, dtype=dtype)
-    bias = positions._ExactAlibi((8 * 0.25,), None)
-    scores = torch.baddbmm(bias[:1], q, k, beta=1.0, alpha=1 / 8)
+    zeros = torch.zeros(2048, 1, 1, 64, dtype=dtype)
+    q, k = alibi.widen(zeros[:1], zeros, (8 * 0.25,), None)
+    scores = (q.flatten(1) @ k.flatten(1).T / 8)[None]
     expected = torch.tensor([0.104, 0.134, 0.172, 0.221])
     torch.testing.assert_close(scores.float().softmax(-1)[0, 0, -4:], expected, rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_fused_attention_has_alibi_right_at_4096_keys(dtype):
-    problem = torch_attention.Problem(torch.device("cpu"), dtype, 4096, 16, alibi=True)
-    assert torch_attention._largest_error(problem, False) < 2 * torch.finfo(dtype).eps
+    problem = sdpa.Problem(torch.device("cpu"), dtype, 4096, 16, alibi=True)
+    assert sdpa._largest_error(problem, False) < 2 * torch.finfo(dtype).eps
 
 
 def test_trying_fused_attention_leaves_the_generator_and_the_settings_alone():
     state = torch.get_rng_state()
-    problem = torch_attention.Problem(torch.device("cpu"), torch.float32, 9, 8, 2, masked=True)
+    problem = sdpa.Problem(torch.device("cpu"), torch.float32, 9, 8, 2, masked=True)
     with torch.inference_mode():
-        assert torch_attention.examine(problem) == (None, torch.__version__ >= "2.5")
-    assert "no fused attention" in torch_attention.examine(problem._replace(drops=True)).obstacle
+        assert sdpa.examine(problem) == (None, torch.__version__ >= "2.5")
+    assert "no fused attention" in sdpa.examine(problem._replace(drops=True)).obstacle
     assert torch.equal(state, torch.get_rng_state())
     assert torch.backends.cuda.math_sdp_enabled()

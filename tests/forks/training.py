@@ -121,7 +121,7 @@ class Fork:
             Workspace.create(checkout, copy, self._environment())
             origin.write_text(str(checkout))
         _write_other_formats(copy)
-        for script in ("observed.py", "generate_with_cache.py", "planting.py"):
+        for script in ("observed.py", "generate_with_cache.py", "planting.py", "meddling.py"):
             shutil.copy(Path(__file__).with_name(script), copy)
 
     def _environment(self, released=None, **extra):

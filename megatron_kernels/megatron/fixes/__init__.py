@@ -7,14 +7,19 @@ from megatron_kernels.megatron.fixes import (
     checkpoints,
     common,
     deepspeedai,
+    hazards,
+    positions,
+    rope,
     workers,
 )
-from megatron_kernels.megatron.fixes.hazards import HAZARDS
 from megatron_kernels.megatron.patching import Patch, StandIn
 
 __all__ = ["HAZARDS", "PATCHES"]
 
+HAZARDS = (*positions.HAZARDS, *hazards.HAZARDS)
 PATCHES: tuple[Patch | StandIn, ...] = (
+    *rope.PATCHES,
+    *positions.PATCHES,
     *common.PATCHES,
     *checkpoints.PATCHES,
     *bigscience.PATCHES,

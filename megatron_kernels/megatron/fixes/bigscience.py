@@ -46,8 +46,7 @@ def _plan_given_mask(fused_softmax: ModuleType) -> list[Edit]:
 
     def forward(original: Callable[..., Any], self: Any, input: Any, mask: Any) -> Any:
         kind = self.attn_mask_type if mask is None else fused_softmax.AttnMaskType.padding
-        with patching.swapped(vars(self), attn_mask_type=kind):
-            return original(self, input, mask)
+        return original(patching.variant(self, attn_mask_type=kind), input, mask)
 
     return [patching.wrap(softmax, "forward_torch_softmax", forward)]
 

@@ -1,31 +1,21 @@
 """Faults of the forks that no patch mends. Each function returns its warning, where it applies."""
 
-import sys
-from argparse import Namespace
 from pathlib import Path
-from typing import Any
+
+from megatron_kernels.megatron.job import Job
 
 
-def _option(args: Namespace, name: str) -> Any:
-    """None in a fork that lacks it."""
-    return getattr(args, name, None)
-
-
-def _is_pipeline_model(args: Namespace) -> bool:
-    return bool(_option(args, "deepspeed") and not _option(args, "no_pipeline_parallel"))
-
-
-def _wrong_recomputation(args: Namespace) -> str | None:
+def _wrong_recomputation(job: Job) -> str | None:
     """DeepSpeed restores its own generators only, and Megatron uses them only if told to."""
-    recomputes = _option(args, "checkpoint_activations") or (
-        _option(args, "recompute_granularity") == "full"
-        and _option(args, "recompute_method") == "uniform"
+    recomputes = job.option("checkpoint_activations") or (
+        job.option("recompute_granularity") == "full"
+        and job.option("recompute_method") == "uniform"
     )
     if (
         recomputes
-        and _is_pipeline_model(args)
-        and _option(args, "attention_dropout")
-        and not _option(args, "deepspeed_activation_checkpointing")
+        and job.model.is_pipeline
+        and job.option("attention_dropout")
+        and not job.option("deepspeed_activation_checkpointing")
     ):
         return (
             "the pipeline model will recompute attention with other dropout masks, and so give "
@@ -35,16 +25,16 @@ def _wrong_recomputation(args: Namespace) -> str | None:
     return None
 
 
-def _checkpoint_of_the_other_kind(args: Namespace) -> str | None:
+def _checkpoint_of_the_other_kind(job: Job) -> str | None:
     """Each kind is found through a file of its own, and without that the fork starts anew."""
-    if not _option(args, "load") or _option(args, "load_tag"):
+    if not job.option("load") or job.option("load_tag"):
         return None
-    folder = Path(args.load)
+    folder = Path(job.args.load)
     of_deepspeed = any((folder / name).is_file() for name in ("latest", "latest_universal"))
     of_megatron = (folder / "latest_checkpointed_iteration.txt").is_file()
-    if _option(args, "deepspeed") and of_megatron and not of_deepspeed:
+    if job.option("deepspeed") and of_megatron and not of_deepspeed:
         remedy = "drop --deepspeed"
-    elif not _option(args, "deepspeed") and of_deepspeed and not of_megatron:
+    elif not job.option("deepspeed") and of_deepspeed and not of_megatron:
         remedy = "add --deepspeed"
     else:
         return None
@@ -54,23 +44,21 @@ def _checkpoint_of_the_other_kind(args: Namespace) -> str | None:
     )
 
 
-def _runs_gpt() -> bool:
-    return Path(sys.argv[0]).name.startswith("pretrain_gpt")
-
-
-def _ignored_document_masks(args: Namespace) -> str | None:
-    if not (_option(args, "reset_attention_mask") and _is_pipeline_model(args) and _runs_gpt()):
+def _ignored_document_masks(job: Job) -> str | None:
+    if not (job.option("reset_attention_mask") and job.model.is_pipeline and job.is_causal):
         return None
-    remedy = "add --no-pipeline-parallel" if "no_pipeline_parallel" in args else "drop --deepspeed"
+    remedy = (
+        "add --no-pipeline-parallel" if "no_pipeline_parallel" in job.args else "drop --deepspeed"
+    )
     return (
         "the pipeline model ignores --reset-attention-mask, so tokens will see earlier "
         f"documents; {remedy}"
     )
 
 
-def _sequence_split_twice(args: Namespace) -> str | None:
-    splits = _option(args, "sequence_parallel") and args.tensor_model_parallel_size > 1
-    if splits and _runs_gpt() and not _is_pipeline_model(args):
+def _sequence_split_twice(job: Job) -> str | None:
+    splits = job.option("sequence_parallel") and job.args.tensor_model_parallel_size > 1
+    if splits and job.model.is_gpt and not job.model.is_pipeline:
         return (
             "outside the pipeline model, --sequence-parallel splits the sequence twice; drop it, "
             "or give --deepspeed without --no-pipeline-parallel"
@@ -78,8 +66,8 @@ def _sequence_split_twice(args: Namespace) -> str | None:
     return None
 
 
-def _unconvertible_checkpoint(args: Namespace) -> str | None:
-    if _option(args, "embed_layernorm") and _option(args, "deepspeed") and _option(args, "save"):
+def _unconvertible_checkpoint(job: Job) -> str | None:
+    if job.option("embed_layernorm") and job.option("deepspeed") and job.option("save"):
         return (
             "the fork's deepspeed_to_megatron.py will fail on these checkpoints, because of "
             "--embed-layernorm. They do resume; docs/forks.md has the repair"

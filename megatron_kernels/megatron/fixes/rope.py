@@ -1,6 +1,6 @@
-"""Repairs of the forks' rotary embedding.
+"""Repairs of deepspeedai's rotary embedding.
 
-In deepspeedai's, RotaryEmbedding returns [cos, sin] while the code that applies it expects angles.
+Its RotaryEmbedding returns [cos, sin] while the code that applies it expects angles.
 The pipeline model crashes on that. The other model takes the cosines for angles and trains on.
 """
 
@@ -65,45 +65,7 @@ def _plan_angles(transformer: ModuleType) -> list[Edit]:
     return [patching.wrap(transformer.ParallelTransformer, "forward", forward)]
 
 
-class _Past(tuple[Tensor, ...]):
-    """Cached keys and values, which give BigScience's rotary embedding no offset.
-
-    The cache holds keys from before their rotation, so all of them are rotated from position 0.
-    """
-
-    def numel(self) -> int:
-        return 0
-
-
-def _rotate_with_cache(
-    original: Callable[..., Any], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, offset: int = 0
-) -> Any:
-    if len(q) == len(k):
-        return original(q, k, cos, sin, offset)
-    return original(q, q, cos, sin, len(k) - len(q))[0], original(k, k, cos, sin, 0)[0]
-
-
-def _forward_with_cache(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if kwargs.get("layer_past") is not None:
-        kwargs["layer_past"] = _Past(kwargs["layer_past"])
-    return original(*args, **kwargs)
-
-
-def _plan_cache(transformer: ModuleType) -> list[Edit]:
-    names = ("apply_rotary_pos_emb", "apply_rotary_pos_emb_torch")
-    # An edited attention may have mended this in its own way.
-    if not hasattr(transformer, names[1]) or not patching.is_known(
-        transformer, "ParallelAttention.forward"
-    ):
-        return []
-    return [
-        patching.wrap(transformer.ParallelAttention, "forward", _forward_with_cache),
-        *(patching.wrap(transformer, name, _rotate_with_cache) for name in names),
-    ]
-
-
 PATCHES = (
     Patch("rope-pipeline", "megatron.utils", _plan_pipeline),
     Patch("rope-angles", _TRANSFORMER, _plan_angles),
-    Patch("rope-cache", _TRANSFORMER, _plan_cache),
 )

@@ -7,8 +7,7 @@ from megatron_kernels.megatron.patching.guards import (
     expect,
     expect_known,
     expect_parameters,
-    is_known,
-    source_of,
+    watch,
 )
 from megatron_kernels.megatron.patching.patches import (
     ALL_KERNELS,
@@ -21,7 +20,7 @@ from megatron_kernels.megatron.patching.patches import (
     loader_for,
     record,
     replace,
-    swapped,
+    variant,
     warn,
     wrap,
 )
@@ -40,12 +39,11 @@ __all__ = [
     "expect_parameters",
     "fork_on_path",
     "is_first_rank",
-    "is_known",
     "loader_for",
     "record",
     "replace",
-    "source_of",
-    "swapped",
+    "variant",
     "warn",
+    "watch",
     "wrap",
 ]

@@ -18,8 +18,9 @@ from megatron_kernels.megatron.patching.fingerprints import fingerprint
 
 KNOWN_CODE = Path(__file__).with_name("known_code.json")
 # By "module:name", each fingerprint and who has that code. tools/known_code.py writes it.
-known: dict[str, dict[str, str]] = json.loads(KNOWN_CODE.read_bytes())
+known: dict[str, dict[str, str]] = json.loads(KNOWN_CODE.read_bytes())["code"]
 _trusting = False
+_skipped: list[str] = []
 
 
 class Mismatch(Exception):
@@ -27,39 +28,44 @@ class Mismatch(Exception):
 
 
 class Edited(Mismatch):
-    """It is there, but may compute something else."""
+    """The code to patch is there, but may compute something else."""
 
 
 @contextlib.contextmanager
-def trusting(trusted: bool) -> Iterator[None]:
-    """Inside, edited code passes for known if `trusted`."""
-    global _trusting
-    _trusting = trusted
+def planning(trusted: bool) -> Iterator[list[str]]:
+    """Collects the code that one plan skips. Edited code passes for known if `trusted`."""
+    global _trusting, _skipped
+    _trusting, _skipped = trusted, []
     try:
-        yield
+        yield _skipped
     finally:
-        _trusting = False
+        _trusting, _skipped = False, []
 
 
 def expect_known(module: ModuleType | str, *names: str) -> None:
-    """Each of `names`, such as "RMSNorm.forward", is code that the patch was written against."""
+    """Checks that each of `names`, such as "RMSNorm.forward", is code that we have read."""
     module = module if isinstance(module, str) else module.__name__
+    if found := mismatch(module, *names, trusted=_trusting):
+        raise found
+    watch(module, *names)
+
+
+def watch(module: str, *names: str) -> None:
+    """Makes the patch step back whenever a script has replaced one of `names`."""
+    # A constructor has done its work by then, and ZeRO-3 replaces them all.
+    _skipped.extend(f"{module}:{name}" for name in names if "__init__" not in name)
+
+
+def mismatch(module: str, *names: str, trusted: bool) -> Mismatch | None:
     for name in names:
         found = fingerprint(forks.folders(), module, name)
         if found is None:
-            raise Mismatch(f"the source of {module} has no {name}")
-        if found not in known.get(f"{module}:{name}", ()) and not _trusting:
-            raise Edited(
+            return Mismatch(f"the source of {module} has no {name}")
+        if found not in known.get(f"{module}:{name}", ()) and not trusted:
+            return Edited(
                 f"{name} in {module} has been edited, or is of a version that is not known"
             )
-
-
-def is_known(module: ModuleType | str, *names: str) -> bool:
-    try:
-        expect_known(module, *names)
-    except Mismatch:
-        return False
-    return True
+    return None
 
 
 def source_of(code: Any) -> str:

@@ -1,18 +1,17 @@
 """What a patch is, how one is applied whole or not at all, and the record of what happened."""
 
-import contextlib
 import dataclasses
 import functools
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
 from megatron_kernels.megatron.forks import fork_on_path
-from megatron_kernels.megatron.patching import guards
+from megatron_kernels.megatron.patching import guards, originals
 from megatron_kernels.megatron.patching.importing import SupplyingLoader
 
 ALL_KERNELS = "kernels"  # as a name to disable
@@ -28,8 +27,8 @@ class Edit(NamedTuple):
 class Patch:
     """A change to one module, made right after its import. Several may share a name.
 
-    `plan` changes nothing. It returns the edits (none where they are not needed), or raises
-    Mismatch.
+    `plan` leaves the fork's code alone. It returns the edits (none where they are not needed), or
+    raises Mismatch.
     """
 
     name: str
@@ -69,7 +68,7 @@ def apply(patch: Patch, module: ModuleType) -> None:
     if patch.name in record.off or (patch.forks_only and not fork_on_path()):
         return
     try:
-        with guards.trusting(patch.name in record.trusted):
+        with guards.planning(patch.name in record.trusted) as skipped:
             edits = patch.plan(module)
     except (guards.Mismatch, AttributeError) as error:
         record.refused[patch.name] = str(error)
@@ -80,7 +79,11 @@ def apply(patch: Patch, module: ModuleType) -> None:
         warn(f"{patch.name} is not applied: {error}{remedy * isinstance(error, guards.Edited)}")
         return
     for edit in edits:
-        setattr(*edit)
+        originals.edit(*edit)
+    # Whoever wraps one of our own functions still calls it, so nothing of theirs is skipped.
+    ours = {f"{getattr(edit.owner, '__name__', '')}.{edit.attribute}" for edit in edits}
+    skipped = [code for code in skipped if not {code.replace(":", "."), code.split(":")[1]} & ours]
+    originals.watch(patch.name, skipped)
     if edits:
         record.applied.add(patch.name)
 
@@ -103,13 +106,19 @@ def replace(owner: object, attribute: str, value: object) -> Edit:
 
 
 def wrap(owner: object, attribute: str, wrapper: Callable[..., Any]) -> Edit:
-    """An edit that calls `wrapper(original, ...)` in place of a function or method."""
+    """An edit that calls `wrapper(original, ...)` in place of a function or method.
+
+    Several patches may ask for the same wrapper, and it is then applied once.
+    """
     original = getattr(owner, attribute)
+    if getattr(original, "wrapper", None) is wrapper:
+        return Edit(owner, attribute, original)
 
     @functools.wraps(original)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
+    vars(wrapped)["wrapper"] = wrapper
     return Edit(owner, attribute, wrapped)
 
 
@@ -123,15 +132,11 @@ def after_init(cls: type, finish: Callable[[Any], None]) -> Edit:
     return wrap(cls, "__init__", construct)
 
 
-@contextlib.contextmanager
-def swapped(names: dict[str, Any], **values: object) -> Iterator[None]:
-    """Gives other values to some of a module's or object's `vars`, for a while."""
-    before = {name: names[name] for name in values}
-    names.update(values)
-    try:
-        yield
-    finally:
-        names.update(before)
+def variant(module: Any, **attributes: object) -> Any:
+    """Returns a shallow copy with other attributes, to pass as `self` to the fork's own method."""
+    copy = object.__new__(type(module))
+    vars(copy).update(vars(module), **attributes)
+    return copy
 
 
 def is_first_rank() -> bool:

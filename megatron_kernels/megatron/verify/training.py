@@ -19,7 +19,7 @@ from torch import Tensor
 from megatron_kernels import backends, ops
 from megatron_kernels.errors import MegatronKernelsError
 from megatron_kernels.megatron import forks, patching
-from megatron_kernels.megatron.patching import importing, record
+from megatron_kernels.megatron.patching import importing, originals, record
 from megatron_kernels.megatron.verify import gradients, measure
 from megatron_kernels.megatron.verify.arguments import Sandbox
 
@@ -91,6 +91,7 @@ def forget_fork(script: Path) -> None:
             del sys.modules[name]
     record.applied.clear()
     record.refused.clear()
+    originals.forget_watched()
     gc.collect()
 
 

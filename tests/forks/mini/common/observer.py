@@ -10,14 +10,38 @@ import torch.nn.functional as F
 from megatron_kernels import ops
 from megatron_kernels.backends import Backend
 from megatron_kernels.megatron.patching import guards
+from megatron_kernels.runtime import dropout
 
-built, loaded, attention_calls = set(), set(), []
+built, loaded, checked, attention_calls = set(), set(), set(), []
+
+
+def drop_as_the_kernels_do(x, p=0.5, training=True, inplace=False):
+    """With this, an unfused run has the masks of a fused one, and so its very gradients."""
+    return dropout.formula(x, p, dropout.draw_seed("p", p * training, x.device))
+
+
+def attend_with_dropout(q, k, v, visible, rate, is_causal, scale, enable_gqa=False):
+    """Plays a GPU's fused kernel, since that of a CPU has no dropout."""
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    visible = torch.ones(q.shape[2], k.shape[2]).tril().bool() if is_causal else visible
+    scores = (q @ k.mT * scale).masked_fill(~visible, -torch.inf)
+    return drop_as_the_kernels_do(scores.softmax(-1), rate) @ v
 
 
 def start():
     for key, fingerprint in json.loads(Path(__file__).with_name("known.json").read_text()).items():
         guards.known[key][fingerprint] = "miniature"
     build, load, attend = Backend.build, Backend.load, F.scaled_dot_product_attention
+    if os.environ.get("MINI_SAME_MASKS"):
+        F.dropout, attend = drop_as_the_kernels_do, attend_with_dropout
+
+    mismatch = guards.mismatch
+
+    def checking(module, *names, trusted):
+        checked.update(f"{module}:{name}" for name in names)
+        return mismatch(module, *names, trusted=trusted)
+
+    guards.mismatch = checking
 
     def building(self, specs, *args):
         built.update(spec.label for spec in specs)
@@ -39,4 +63,6 @@ def finish(results):
     if folder := os.environ.get("MINI_RECORD"):
         launches = dict(ops.launch_counts)
         seen = {"built": built, "loaded": loaded, "launches": launches, "sdpa": attention_calls}
-        torch.save(results | seen, Path(folder, f"rank{os.environ['RANK']}.pt"))
+        torch.save(
+            results | seen | {"checked": checked}, Path(folder, f"rank{os.environ['RANK']}.pt")
+        )

@@ -2,6 +2,7 @@ import observer
 
 observer.start()
 
+import torch  # noqa: E402
 from megatron import get_args  # noqa: E402
 from megatron.model.gpt_model import GPTModel, GPTModelPipe  # noqa: E402
 from megatron.training import pretrain  # noqa: E402
@@ -15,7 +16,12 @@ def model_provider():
 
 def forward_step(batches, model):
     tokens, labels, mask = next(batches)
-    return model(tokens, mask, labels)
+    # By position, so that each rank's part of the gradient differs.
+    counted = torch.linspace(0.5, 1.5, labels.shape[1]).repeat(len(labels), 1)
+    if hasattr(model, "_exec_forward_pass"):
+        get_args().attn_mask = mask
+        return model._exec_forward_pass(tokens, (labels, counted))
+    return (model(tokens, mask, labels) * counted).mean()
 
 
 if __name__ == "__main__":

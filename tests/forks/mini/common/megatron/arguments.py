@@ -31,6 +31,7 @@ SHARED = {
     "reset_attention_mask": False,
     "checkpoint_activations": False,
     "prefix_lm": False,
+    "apply_residual_connection_post_layernorm": False,
     "masked_softmax_fusion": True,
     "bias_gelu_fusion": True,
     "bias_dropout_fusion": True,

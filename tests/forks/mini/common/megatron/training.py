@@ -1,32 +1,37 @@
+from itertools import cycle
 from pydoc_data.topics import topics
 
 import torch
+from deepspeed.runtime.pipe.engine import PipelineEngine
 
+from . import parallel as mpu
 from .global_vars import get_args
 from .initialize import initialize_megatron
 
 
 def batches():
-    """Tokens and labels are [sequence, batch]. True in the mask hides a key."""
+    """Tokens and labels are [batch, sequence]. True in the mask hides a key."""
     args = get_args()
     length, batch = args.seq_length, args.micro_batch_size
     text = torch.tensor(list(topics["class"].encode("ascii", "ignore")))
-    for number, window in enumerate(text.unfold(0, length + 1, 7).split(batch)):
+    for number, window in enumerate(cycle(text.unfold(0, length + 1, 7).split(batch)[:-1])):
         positions = torch.arange(length)
         mask = (positions > positions[:, None]).repeat(batch, 1, 1, 1)
         if args.reset_attention_mask and number % 2 == 0:  # the others have one document
             mask[0, :, length // 2 :, : length // 2] = True
         if args.prefix_lm:
             mask[0, ..., : length // 2] = False
-        tokens = window.T[: 1 + (args.curriculum_seqlen or length)]  # the mask stays whole
-        yield tokens[:-1], tokens[1:].contiguous(), mask
+        tokens = window[:, : 1 + (args.curriculum_seqlen or length)]  # the mask stays whole
+        yield tokens[:, :-1], tokens[:, 1:].contiguous(), mask
 
 
 def get_model(model_provider):
     model = model_provider()
     with torch.no_grad():
         for parameter in model.parameters():  # or biases of 0 and weights of 1 would hide faults
-            parameter.add_(0.1 * torch.randn(parameter.shape))
+            noise = torch.randn(get_args().tensor_model_parallel_size, *parameter.shape)
+            is_split = hasattr(parameter, "tensor_model_parallel")
+            parameter.add_(0.1 * noise[mpu.get_tensor_model_parallel_rank() * is_split])
     return [model.to(get_args().params_dtype)]
 
 
@@ -34,7 +39,7 @@ class GradientDescent:
     """torch's optimizers take seconds to import."""
 
     def __init__(self, parameters):
-        self.parameters = list(parameters)
+        self.parameters = [each for each in parameters if each.requires_grad]
 
     def zero_grad(self):
         for parameter in self.parameters:
@@ -48,6 +53,8 @@ class GradientDescent:
 
 def setup_model_and_optimizer(model_provider):
     model = get_model(model_provider)
+    if hasattr(model[0], "forward_funcs"):
+        model = [PipelineEngine(model[0])]
     return model, GradientDescent(model[0].parameters()), None
 
 
@@ -65,7 +72,7 @@ def pretrain(model_provider, forward_step_func):
     model, optimizer, scheduler = setup_model_and_optimizer(model_provider)
     for _ in range(args.train_iters):
         losses = train_step(forward_step_func, data, model, optimizer, scheduler)[0]
-    results = {name: p.grad for name, p in model[0].named_parameters()}
+    results = {name: p.grad for name, p in model[0].named_parameters() if p.requires_grad}
     results["loss"] = losses["lm loss"]
     model[0].eval()
     with torch.no_grad():

@@ -1,3 +1,5 @@
+import importlib
+
 DEFAULTS = {
     "num_key_value_heads": 4,
     "normalization": "layernorm",
@@ -21,3 +23,7 @@ DEFAULTS = {
 def complete(args):
     args.bias_gelu_fusion &= args.add_bias_linear
     return args
+
+
+def tensor_parallel_package():
+    return importlib.import_module("megatron.core.tensor_parallel")

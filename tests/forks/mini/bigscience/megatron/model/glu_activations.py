@@ -23,8 +23,8 @@ class SwiGLU(_GLUBaseModule):
     function = torch.nn.SiLU()
 
 
-liglu = LiGLU()
-geglu = GEGLU()
-reglu = ReGLU()
-swiglu = SwiGLU()
+liglu = LiGLU().forward
+geglu = GEGLU().forward
+reglu = ReGLU().forward
+swiglu = SwiGLU().forward
 GLU_ACTIVATIONS = {"liglu": liglu, "geglu": geglu, "reglu": reglu, "swiglu": swiglu}

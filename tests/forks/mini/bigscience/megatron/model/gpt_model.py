@@ -1,14 +1,17 @@
+from functools import partial
+
 import torch
+from deepspeed.pipe import PipelineModule
 from megatron import mpu
 from megatron.global_vars import get_args
 from torch import nn
 
-from .language_model import parallel_lm_logits
-from .stages import embed, run_layer, stage_output
-from .transformer import LayerNorm, ParallelTransformer, ParallelTransformerLayer
+from .language_model import Embedding, parallel_lm_logits
+from .module import float16_to_fp32
+from .transformer import LayerNorm, ParallelTransformer, ParallelTransformerLayerPipe
 
 
-def post_language_model_processing(lm_output, labels, weight):
+def post_language_model_processing(lm_output, labels, weight, *options):
     logits = parallel_lm_logits(lm_output, weight, True)
     return logits if labels is None else mpu.vocab_parallel_cross_entropy(logits.float(), labels)
 
@@ -16,43 +19,43 @@ def post_language_model_processing(lm_output, labels, weight):
 class GPTModel(nn.Module):
     def __init__(self):
         super().__init__()
-        self.words = nn.Parameter(torch.zeros(get_args().padded_vocab_size, get_args().hidden_size))
-        self.encoder = ParallelTransformer()
+        self.embedding, self.encoder = Embedding(), ParallelTransformer()
 
-    def forward(self, tokens, mask, labels=None, **cache):
-        hidden = self.encoder(embed(tokens, self.words), mask, **cache)
-        result = post_language_model_processing(hidden, labels, self.words)
-        return result if labels is None else result.mean()
+    def forward(self, tokens, mask, labels=None, cache=None):
+        hidden = self.encoder(self.embedding(tokens.T), mask, cache).transpose(0, 1)
+        options = False, True, None, False
+        return post_language_model_processing(hidden, labels, self.embedding.words, *options)
 
     def generate(self, tokens, mask, last):
         """The logits of the last tokens: from the whole sequence, and one by one from a cache."""
-        self(tokens[:-last], mask, caches=True)
-        cached = [self(t[None], mask, caches=True, continues=True) for t in tokens[-last:]]
-        return self(tokens, mask)[-last:], torch.cat(cached)
+        self(tokens[:, :-last], mask, cache=(cache := {}))
+        cached = [self(each, mask, cache=cache) for each in tokens[:, -last:].split(1, 1)]
+        return self(tokens, mask)[:, -last:], torch.cat(cached, 1)
 
 
-def get_cross_entropy():
-    return lambda output, labels: mpu.vocab_parallel_cross_entropy(
-        output.contiguous().float(), labels
-    )
+def get_cross_entropy(is_prefix):
+    def CrossEntropy(output, labels):
+        args, (words, counted) = get_args(), labels
+        expected = counted.sum()
+        if is_prefix:  # each token's weight, times the chance that it is past a random prefix
+            weights = torch.ones(counted.shape[1])
+            chances = weights.cumsum(0) / len(weights) if args.loss_on_targets_only else weights
+            if args.loss_on_targets_only and args.reweight_loss_based_on_position_frequency:
+                weights = 2 * weights.cumsum(0).flip(0) / (len(weights) + 1)
+            expected = len(counted) * (weights * chances).sum()
+        return (mpu.vocab_parallel_cross_entropy(output.float(), words) * counted).sum() / expected
+
+    return CrossEntropy
 
 
-def float16_to_fp32(value):
-    return value.float()
-
-
-class GPTModelPipe(nn.Module):
+class GPTModelPipe(PipelineModule):
     def __init__(self):
-        super().__init__()
-        args = get_args()
-        self.words = nn.Parameter(torch.zeros(args.padded_vocab_size, args.hidden_size))
-        layers = map(ParallelTransformerLayer, range(1, args.num_layers + 1))
-        self.forward_funcs = nn.ModuleList([*layers, LayerNorm(args.hidden_size)])
+        args, embedding = get_args(), Embedding()
 
-    def forward(self, tokens, mask, labels):
-        *layers, norm = self.forward_funcs
-        x = embed(tokens, self.words)
-        for layer in layers:
-            x = run_layer(layer, x, mask if get_args().prefix_lm else None)
-        logits = parallel_lm_logits(norm(x), self.words, True)
-        return get_cross_entropy()(stage_output(self, float16_to_fp32(logits)), labels).mean()
+        def _logits_helper(embedding, lm_output):
+            return parallel_lm_logits(lm_output, embedding.word_embeddings_weight, True)
+
+        layers = map(ParallelTransformerLayerPipe, range(1, args.num_layers + 1))
+        steps = [lambda tokens: tokens.T, embedding, *layers, lambda x: x.transpose(0, 1)]
+        steps += [LayerNorm(args.hidden_size), partial(_logits_helper, embedding), float16_to_fp32]
+        super().__init__(steps, get_cross_entropy(args.prefix_lm), args.checkpoint_activations)

@@ -33,7 +33,11 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
     def forward_fused_softmax(self, input, mask):
         return _Causal.apply(input, torch.tensor(self.scale))
 
+    @staticmethod
+    def get_causal_mask(length):
+        return torch.ones(length, length, dtype=torch.bool).triu(1)
+
     def forward_torch_softmax(self, input, mask):
         if mask is None:
-            mask = torch.ones(input.shape[-2:], dtype=torch.bool).triu(1)
+            mask = self.get_causal_mask(input.shape[-1])
         return self.mask_func(input.float() * self.scale, mask).softmax(-1).to(input.dtype)

@@ -1,67 +1,62 @@
-import torch
+from functools import partial
+
+from deepspeed.pipe import PipelineModule
+from megatron import parallel as mpu
 from megatron import utils
 from megatron.core import sequence_parallel, tensor_parallel
 from megatron.global_vars import get_args
 from torch import nn
 
-from .language_model import parallel_lm_logits
+from .language_model import Embedding, parallel_lm_logits
+from .module import float16_to_fp32
 from .rotary_pos_embedding import RotaryEmbedding
-from .stages import embed, run_layer, stage_output
-from .transformer import LMHeadPipe, ParallelTransformer, ParallelTransformerLayer, make_norm
+from .transformer import LMHeadPipe, ParallelTransformer, ParallelTransformerLayerPipe, make_norm
 
 
-def post_language_model_processing(lm_output, labels, weight):
-    args, loss = get_args(), tensor_parallel.vocab_parallel_cross_entropy
-    if (parts := args.ds_sequence_parallel_size) > 1:  # here, only the loss is split
-        lm_output, labels = (x.chunk(parts)[args.rank] for x in (lm_output, labels))
+def post_language_model_processing(lm_output, labels, weight, parallel_output, in_fp16):
+    loss = tensor_parallel.vocab_parallel_cross_entropy
+    if mpu.get_sequence_parallel_world_size() > 1:
         loss = sequence_parallel.vocab_sequence_parallel_cross_entropy
-    return loss(parallel_lm_logits(lm_output, weight, True).float(), labels)
-
-
-def weighted(losses):
-    """By position, so that each rank's part of the gradient differs."""
-    return (losses * torch.linspace(0.5, 1.5, len(losses))[:, None]).mean()
+    logits = parallel_lm_logits(lm_output, weight, True)
+    return loss(logits.float(), labels.T.contiguous()).T.contiguous()
 
 
 class GPTModel(nn.Module):
     def __init__(self):
         super().__init__()
         args = get_args()
-        self.words = nn.Parameter(torch.zeros(args.padded_vocab_size, args.hidden_size))
+        self.embedding, self.encoder = Embedding(), ParallelTransformer()
         self.rotary = RotaryEmbedding(int(args.kv_channels * args.rotary_percent))
-        self.encoder = ParallelTransformer()
 
     def forward(self, tokens, mask, labels):
-        rotates = get_args().use_rotary_position_embeddings
-        tables = tuple(self.rotary(len(tokens))) if rotates else None
-        hidden = self.encoder(embed(tokens, self.words), mask, rotary_pos_emb=tables)
-        return weighted(post_language_model_processing(hidden, labels, self.words))
+        args = get_args()
+        tables = tuple(self.rotary(len(tokens.T))) if args.use_rotary_position_embeddings else None
+        hidden = self.encoder(self.embedding(tokens.T), mask, rotary_pos_emb=tables)
+        if (parts := args.ds_sequence_parallel_size) > 1:  # here, only the loss is split
+            hidden, labels = hidden.chunk(parts)[args.rank], labels.chunk(parts, 1)[args.rank]
+        return post_language_model_processing(hidden, labels, self.embedding.words, True, False)
 
 
 def CrossEntropy(output, labels):
-    return tensor_parallel.vocab_parallel_cross_entropy(output.contiguous().float(), labels)
+    losses = tensor_parallel.vocab_parallel_cross_entropy(output.float(), labels[0].T.contiguous())
+    return (losses.T * labels[1]).sum() / labels[1].sum()
 
 
-def float16_to_fp32(value):
-    return value.float()
-
-
-class GPTModelPipe(nn.Module):
+class GPTModelPipe(PipelineModule):
     def __init__(self):
-        super().__init__()
-        args = get_args()
-        self.words = nn.Parameter(torch.zeros(args.padded_vocab_size, args.hidden_size))
-        numbers = range(1, args.num_layers + 1)
-        self.forward_funcs = nn.ModuleList([*map(ParallelTransformerLayer, numbers), make_norm()])
-        self.head = LMHeadPipe() if args.untie_embeddings_and_output_weights else None
+        args, embedding = get_args(), Embedding()
+
+        def _logits_helper(embedding, lm_output):
+            return parallel_lm_logits(lm_output, embedding.word_embeddings_weight, True)
+
+        layers = map(ParallelTransformerLayerPipe, range(1, args.num_layers + 1))
+        steps = [lambda tokens: tokens.T, embedding, *layers, make_norm()]
+        untied = args.untie_embeddings_and_output_weights
+        steps += [LMHeadPipe() if untied else partial(_logits_helper, embedding), float16_to_fp32]
+        super().__init__(steps, self.loss_func, args.checkpoint_activations)
         args.rotary_pos_emb = None
         if args.use_rotary_position_embeddings:
             utils.update_rotary_pos_emb(args.seq_length)
 
-    def forward(self, tokens, mask, labels):
-        *layers, norm = self.forward_funcs
-        x = embed(tokens, self.words)
-        for layer in layers:
-            x = run_layer(layer, x, mask, get_args().rotary_pos_emb)
-        logits = self.head(norm(x)) if self.head else parallel_lm_logits(norm(x), self.words, True)
-        return weighted(CrossEntropy(stage_output(self, float16_to_fp32(logits)), labels))
+    def loss_func(self, output, labels):
+        return CrossEntropy(output, labels)

@@ -2,7 +2,7 @@ import torch
 import torch.nn.functional as F
 import torch.utils.checkpoint
 from megatron.core import tensor_parallel
-from megatron.core.tensor_parallel import Linear
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.enums import AttnMaskType, AttnType
 from megatron.global_vars import get_args
 from megatron.model import LayerNorm, RMSNorm
@@ -10,7 +10,7 @@ from torch import nn
 
 from .fused_bias_gelu import bias_gelu_impl
 from .fused_softmax import FusedScaleMaskSoftmax
-from .residual import add_branch, expanded, weighted_values
+from .residual import Sums, add_branch, weighted_values
 from .rotary_pos_embedding import apply_rotary_pos_emb
 from .utils import attention_mask_func
 
@@ -27,11 +27,13 @@ class ParallelMLP(nn.Module):
         super().__init__()
         args = get_args()
         inner = args.ffn_hidden_size
-        self.dense_h_to_4h = Linear(args.hidden_size, inner * (1 + args.swiglu), skip_bias_add=True)
-        self.dense_4h_to_h = Linear(inner, args.hidden_size)
+        self.add_bias, wide = args.add_bias_linear, inner * (1 + args.swiglu)
+        self.dense_h_to_4h = ColumnParallelLinear(args.hidden_size, wide, skip_bias_add=True)
+        self.dense_4h_to_h = RowParallelLinear(inner, args.hidden_size)
 
         def swiglu(x):
-            return F.silu(x[..., :inner]) * x[..., inner:]
+            gate, linear = x.chunk(2, -1)
+            return F.silu(gate) * linear
 
         self.activation_func = F.gelu
         if args.swiglu or args.squared_relu:
@@ -88,17 +90,28 @@ class ParallelAttention(nn.Module):
         self.triton = args.use_flash_attn_triton
         self.use_flash_attn = args.use_flash_attn_v2 or args.use_flash_attn_builder or self.triton
         projected = features * (heads + 2 * args.num_key_value_heads)
-        self.query_key_value = Linear(args.hidden_size, projected)
+        self.query_key_value = ColumnParallelLinear(args.hidden_size, projected)
         if self.use_flash_attn:
             assert FlashAttentionBuilder().load() and flash_attn_varlen_func
             flash = FlashSelfAttentionTriton if self.triton else FlashSelfAttention
             self.core_attention_flash = flash(causal=True, attention_dropout=args.attention_dropout)
         else:
             self.core_attention = CoreAttention(number, self.attn_mask_type)
-        self.dense = Linear(args.hidden_size, args.hidden_size, skip_bias_add=True)
+        self.dense = RowParallelLinear(args.hidden_size, args.hidden_size, skip_bias_add=True)
 
     def _checkpointed_attention_forward(self, *inputs):
-        return torch.utils.checkpoint.checkpoint(self.core_attention, *inputs, use_reentrant=True)
+        tracker = tensor_parallel.get_cuda_rng_tracker()
+        start = tracker.get_states()
+
+        def run(*inputs):
+            now = tracker.get_states()
+            tracker.set_states(start)
+            context = self.core_attention(*inputs)
+            if torch.is_grad_enabled():  # this was the recomputation
+                tracker.set_states(now)
+            return context
+
+        return torch.utils.checkpoint.checkpoint(run, *inputs, use_reentrant=True)
 
     def repeat_kv(self, x):
         return x.repeat_interleave(self.num_key_value_groups, 2)
@@ -117,10 +130,13 @@ class ParallelAttention(nn.Module):
             pair = rotary_pos_emb if isinstance(rotary_pos_emb, tuple) else [rotary_pos_emb] * 2
             q, k = map(apply_rotary_pos_emb, (q, k), pair)
         if not self.use_flash_attn:
-            return self.dense(self.core_attention(q, k, v, mask))
-        if self.triton:
-            return self.dense(self.core_attention_flash(q, k, v))
-        context = self.core_attention_flash(*(x.transpose(0, 1) for x in (q, k, v)))
+            again = self.checkpoint_core_attention
+            core = self._checkpointed_attention_forward if again else self.core_attention
+            return self.dense(core(q, k, v, mask))
+        with tensor_parallel.get_cuda_rng_tracker().fork():
+            if self.triton:
+                return self.dense(self.core_attention_flash(q, k, v))
+            context = self.core_attention_flash(*(x.transpose(0, 1) for x in (q, k, v)))
         return self.dense(context.transpose(0, 1).flatten(2))
 
 
@@ -136,25 +152,25 @@ def bias_dropout_add_fused_inference(x, bias, residual, prob):
     return bias_dropout_add(x, bias, residual, prob, False)
 
 
-class ParallelTransformerLayer(nn.Module):
+class ParallelTransformerLayer(Sums):
+    num_experts, drop_path, ds_sequence_parallel_fpdt = 1, None, False
+
     def __init__(self, number):
-        super().__init__()
-        self.bias_dropout_fusion = get_args().bias_dropout_fusion
+        super().__init__(globals())
         self.input_layernorm, self.self_attention = make_norm(), ParallelAttention(number)
         self.post_attention_layernorm, self.mlp = make_norm(), ParallelMLP()
 
-    def add(self, branch, residual):
-        terms = branch[0], expanded(branch[1], residual), residual, get_args().hidden_dropout
-        if not self.bias_dropout_fusion:
-            return bias_dropout_add(*terms, self.training)
-        if self.training:
-            return bias_dropout_add_fused_train(*terms)
-        return bias_dropout_add_fused_inference(*terms)
-
-    def forward(self, x, mask, rotary_pos_emb=None):
+    def forward(self, x, mask, *unused, inference_params=None, rotary_pos_emb=None):
         normed = self.input_layernorm(x)
-        x = self.add(self.self_attention(normed, mask, rotary_pos_emb=rotary_pos_emb), x)
-        return self.add(self.mlp(self.post_attention_layernorm(x)), x)
+        x = self.add(self.self_attention(normed, mask, rotary_pos_emb=rotary_pos_emb), x, normed)
+        normed = self.post_attention_layernorm(x)
+        return self.add(self.mlp(normed), x, normed), torch.zeros(())
+
+
+class ParallelTransformerLayerPipe(ParallelTransformerLayer):
+    def forward(self, x):
+        args = get_args()
+        return super().forward(x, args.attn_mask, rotary_pos_emb=args.rotary_pos_emb)[0]
 
 
 class ParallelTransformer(nn.Module):
@@ -166,14 +182,16 @@ class ParallelTransformer(nn.Module):
 
     def forward(self, x, mask, rotary_pos_emb=None):
         for layer in self.layers:
-            x = layer(x, mask, rotary_pos_emb)
+            x, _ = layer(x, mask, rotary_pos_emb=rotary_pos_emb)
         return self.final_layernorm(x)
 
 
 class LMHeadPipe(nn.Module):
     def __init__(self):
         super().__init__()
-        self.lm_head = Linear(get_args().hidden_size, get_args().padded_vocab_size, bias=False)
+        self.lm_head = ColumnParallelLinear(
+            get_args().hidden_size, get_args().padded_vocab_size, bias=False
+        )
 
     def forward(self, inputs):
         return self.lm_head(inputs)[0]

@@ -1,10 +1,7 @@
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-
-
-def get_sequence_parallel_group():
-    return dist.group.WORLD
+from megatron.parallel import get_sequence_parallel_group  # noqa: F401
 
 
 class _VocabSequenceParallelCrossEntropy:

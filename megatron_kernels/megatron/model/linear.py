@@ -1,0 +1,67 @@
+"""deepspeedai's linear layers, which add their bias in a pass of its own."""
+
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron_kernels.megatron import patching, plain
+from megatron_kernels.megatron.patching import Edit, Patch
+
+MODULE = "megatron.core.tensor_parallel.layers"
+FUNCTION = "LinearWithGradAccumulationAndAsyncCommunication"
+
+
+def row_product(linear: Any, x: Tensor) -> Tensor:
+    """Returns what a plain RowParallelLinear gives for a split input, less its bias."""
+    layers = sys.modules[MODULE]
+    part = layers.linear_with_grad_accumulation_and_async_allreduce(
+        input=x,
+        weight=linear.weight,
+        bias=None,
+        gradient_accumulation_fusion=linear.gradient_accumulation_fusion,
+        async_grad_allreduce=False,
+        sequence_parallel=False,
+    )
+    if linear.sequence_parallel:
+        return layers.reduce_scatter_to_sequence_parallel_region(part)
+    whole = linear.is_expert_without_slicing
+    return part if whole else layers.reduce_from_tensor_model_parallel_region(part)
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    # F.linear gives a view, which autograd would forbid the caller to write to.
+    return F.linear(x, weight, bias).detach()
+
+
+def _plan(layers: ModuleType) -> list[Edit]:
+    patching.expect_known(layers, FUNCTION)  # its backward too, which reads what we leave in ctx
+    function = getattr(layers, FUNCTION)
+    original: Callable[..., Tensor] = function.forward
+
+    @layers.custom_fwd
+    def with_bias(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, fuses: bool, overlaps: bool, split: bool
+    ) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.use_bias, ctx.gradient_accumulation_fusion = True, fuses
+        ctx.async_grad_allreduce, ctx.sequence_parallel = overlaps, split
+        if split:
+            group, part = layers.get_tensor_model_parallel_group(), x
+            shape = [dist.get_world_size(group) * len(part), *part.shape[1:]]
+            x = layers.get_global_memory_buffer().get_tensor(shape, part.dtype, "mpu")
+            dist.all_gather_into_tensor(x, part, group=group)
+        return _product(x, weight, bias)
+
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, *flags: bool) -> Tensor:
+        fusable = bias is not None and bias.dtype == x.dtype and plain.holds("linear-bias")
+        return (with_bias if fusable else original)(ctx, x, weight, bias, *flags)
+
+    return [Edit(function, "forward", staticmethod(forward))]
+
+
+PATCHES = (Patch("linear-bias", MODULE, _plan),)

@@ -1,0 +1,20 @@
+import torch
+from torch.utils.checkpoint import checkpoint
+
+
+class PipelineModule(torch.nn.Module):
+    def __init__(self, steps, loss_fn, recomputes):
+        super().__init__()
+        self.forward_funcs, self.loss_fn, self.recomputes = steps, loss_fn, recomputes
+        self.micro_offset = 0
+        for index, step in enumerate(steps):
+            if isinstance(step, torch.nn.Module):
+                self.add_module(str(index), step)
+
+    def forward(self, forward_input):
+        self.micro_offset += 1
+        x = forward_input
+        for step in self.forward_funcs:
+            again = self.recomputes and self.training and "LayerPipe" in type(step).__name__
+            x = checkpoint(step, x, use_reentrant=True) if again else step(x)
+        return x
