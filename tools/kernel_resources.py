@@ -74,10 +74,13 @@ def fault(request: Request, usage: Usage, recorded_warps: dict[str, int]) -> str
         return ""
     if usage.loads_in_flight < row_loads(request):
         return f"waits after {usage.loads_in_flight} of its row's {row_loads(request)} loads"
-    if request.problem not in recorded_warps:
+    # A new gated activation is held to the count of the costliest one.
+    costliest = re.sub(r"-\w+-gated-", "-GeluErf-gated-", request.problem)
+    recorded = recorded_warps.get(request.problem) or recorded_warps.get(costliest)
+    if recorded is None:
         return "is new: run with --record"
-    if usage.warps < recorded_warps[request.problem]:
-        return f"had {recorded_warps[request.problem]} warps: mend it, or run with --record"
+    if usage.warps < recorded:
+        return f"had {recorded} warps: mend it, or run with --record"
     return ""
 
 

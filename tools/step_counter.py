@@ -171,4 +171,6 @@ def use_gpu_kernels(counter: Counter) -> None:
         return torch.native_dropout(x, p, True)[0] if training and p else x
 
     F.scaled_dot_product_attention, F.dropout = attention, dropout
-    sdpa.examine = lambda problem: sdpa.Verdict(None, problem.group > 1)
+    sdpa.examine = lambda problem: sdpa.Verdict(
+        None, problem.layouts[0][0] != problem.layouts[1][0]
+    )

@@ -7,21 +7,11 @@ from types import ModuleType
 
 from megatron_kernels import settings
 from megatron_kernels.errors import MegatronKernelsError
-from megatron_kernels.megatron import choices, core, dry_run, fixes, patching, stand_ins, startup
-from megatron_kernels.megatron.attention import flash, softmax
-from megatron_kernels.megatron.model import attention as attention_layer
-from megatron_kernels.megatron.model import (
-    dropout_add,
-    head,
-    layer,
-    linear,
-    loss,
-    mlp,
-    norms,
-    pipeline,
-    rotary,
-)
-from megatron_kernels.megatron.patching import Patch, StandIn, guards, importing, originals, record
+
+from . import choices, core, dry_run, fixes, model, stand_ins, startup
+from .attention import flash, softmax
+from .forks import fork_on_path
+from .patching import ALL_KERNELS, Patch, StandIn, guards, importing, originals, patches, record
 
 __all__ = ["NAMES", "install"]
 
@@ -29,25 +19,9 @@ DISABLE = "MEGATRON_KERNELS_DISABLE"
 ENABLE = "MEGATRON_KERNELS_ENABLE"
 TRUST = "MEGATRON_KERNELS_TRUST"
 
-_MODEL = (
-    softmax,
-    norms,
-    linear,
-    rotary,
-    loss,
-    mlp,
-    dropout_add,
-    attention_layer,
-    layer,
-    head,
-    pipeline,
-)
 # Patches of one module are applied in this order.
-_PATCHES: tuple[Patch | StandIn, ...] = tuple(
-    patch
-    for part in (*_MODEL, flash, core, stand_ins, fixes, startup, dry_run)
-    for patch in part.PATCHES
-)
+_PARTS = (softmax, model, flash, core, stand_ins, fixes, startup, dry_run)
+_PATCHES: list[Patch | StandIn] = [patch for part in _PARTS for patch in part.PATCHES]
 # A fusion across two layers could be seen from between them, so this name has no patch.
 _RETIRED = "next-norm"
 NAMES = tuple(dict.fromkeys([*choices.FUSIONS, _RETIRED, *(patch.name for patch in _PATCHES)]))
@@ -66,16 +40,16 @@ def install(
     MEGATRON_KERNELS_DISABLE, _ENABLE and _TRUST, and to earlier calls. Each patch is applied when
     the module that it changes is imported.
     """
-    disabled = record.disabled | _names(disable, DISABLE, (*NAMES, patching.ALL_KERNELS))
+    disabled = record.disabled | _names(disable, DISABLE, (*NAMES, ALL_KERNELS))
     enabled = record.enabled | _names(enable, ENABLE, OPT_IN)
     trusted = record.trusted | _names(trust, TRUST, NAMES)
-    if patching.ALL_KERNELS in disabled:
+    if ALL_KERNELS in disabled:
         disabled |= choices.FUSIONS.keys() - choices.NOT_OUR_KERNELS
     installed = _finder in sys.meta_path
     asked = disabled, enabled, trusted
     if installed and asked == (record.disabled, record.enabled, record.trusted):
         return
-    if "megatron" in sys.modules and (installed or patching.fork_on_path()):
+    if "megatron" in sys.modules and (installed or fork_on_path()):
         raise MegatronKernelsError(
             "megatron is already imported; call megatron_kernels.install() before that import, "
             "or start the script with `megatron-kernels run`"
@@ -86,7 +60,7 @@ def install(
         return
     for patch in _PATCHES:
         if isinstance(patch, StandIn):
-            _finder.suppliers[patch.module] = partial(patching.loader_for, patch)
+            _finder.suppliers[patch.module] = partial(patches.loader_for, patch)
         else:
             _finder.after_import[patch.module] = _patch_module
     for code in guards.known:
@@ -104,7 +78,7 @@ def _patch_module(module: ModuleType) -> None:
         originals.remember(module)
     for patch in _PATCHES:
         if isinstance(patch, Patch) and patch.module == module.__name__:
-            patching.apply(patch, module)
+            patches.apply(patch, module)
 
 
 def _names(given: Iterable[str], setting: str, valid: tuple[str, ...]) -> set[str]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from megatron_kernels.checks.attention import Problem
 from megatron_kernels.megatron.attention import core, flash, sdpa
 from megatron_kernels.megatron.fixes import rope
 from megatron_kernels.megatron.job import Job
@@ -19,6 +20,7 @@ class Fusion(NamedTuple):
 
 OPT_IN = ("linear-cross-entropy", "sdpa")
 NOT_OUR_KERNELS = ("sdpa", "flash-sdpa")
+_UNTRIED = "the job's device has yet to be tried"
 
 
 def uses(job: Job, name: str) -> bool:
@@ -65,6 +67,10 @@ def _splits_loss(job: Job) -> bool:
     return split and job.model.is_gpt and not job.model.is_pipeline
 
 
+def _makes_half_logits(job: Job) -> bool:
+    return job.model.is_gpt and job.dtype != torch.float32 and not uses(job, "linear-cross-entropy")
+
+
 def _head_obstacle(job: Job) -> str | None:
     loss = "ulysses-loss" if _splits_loss(job) else "cross-entropy"
     return f"it needs {loss}" if why_not(job, loss) else None
@@ -83,15 +89,12 @@ def _sdpa_obstacle(job: Job) -> str | None:
         return core.NOT_CAUSAL
     if job.positions == "alibi" and not core.has_exact_alibi(job.dtype):
         return core.ROUNDED_ALIBI
-    if job.ahead:
-        return "the job's device has yet to be tried"
-    return sdpa.examine(attention_problem(job)._replace(masked=job.has_documents)).obstacle
+    problem = attention_problem(job)._replace(masked=job.has_documents)
+    return _UNTRIED if job.ahead else sdpa.examine(problem).obstacle
 
 
 def _flash_obstacle(job: Job) -> str | None:
-    if job.ahead:
-        return "the job's device has yet to be tried"
-    obstacle = flash.verdict(attention_problem(job)).obstacle
+    obstacle = _UNTRIED if job.ahead else flash.verdict(attention_problem(job)).obstacle
     return obstacle and f"{obstacle}, so {flash.flag(job)} stores the scores"
 
 
@@ -99,17 +102,16 @@ def _drops_attention(job: Job) -> bool:
     return job.args.attention_dropout > 0 and not job.option("use_flash_attn_triton")
 
 
-def attention_problem(job: Job) -> sdpa.Problem:
-    heads = job.args.num_attention_heads
-    return sdpa.Problem(
-        job.device,
-        job.dtype,
-        job.args.seq_length,
-        job.args.kv_channels,
-        group=heads // (job.option("num_key_value_heads", None) or heads),
-        drops=_drops_attention(job),
-        alibi=job.positions == "alibi",
-    )
+def attention_problem(job: Job) -> Problem:
+    """Q, K and V are views of one projection. Any other call is tried when the model makes it."""
+    args, rate = job.args, job.args.attention_dropout * _drops_attention(job)
+    ranks = args.tensor_model_parallel_size * job.option("ds_sequence_parallel_size", 1)
+    groups = job.option("num_key_value_heads", None) or args.num_attention_heads
+    heads = args.num_attention_heads // groups
+    shape = args.seq_length, args.micro_batch_size, max(groups // ranks, 1), heads + 2
+    mixed = torch.empty(*shape, args.kv_channels, dtype=job.dtype, device="meta")
+    q, k, v = (x.flatten(2, 3) for x in mixed.split([heads, 1, 1], 3))
+    return Problem.of(q, k, v, rate, alibi=job.positions == "alibi")._replace(device=job.device)
 
 
 FUSIONS = {
@@ -123,14 +125,7 @@ FUSIONS = {
     "dropout-add-norm": Fusion(obstacle=_add_norm_obstacle),
     "cross-entropy": Fusion(lambda job: not _splits_loss(job)),
     "ulysses-loss": Fusion(_splits_loss),
-    "half-logits": Fusion(
-        lambda job: (
-            job.model.is_gpt
-            and job.dtype != torch.float32
-            and not uses(job, "linear-cross-entropy")
-        ),
-        _head_obstacle,
-    ),
+    "half-logits": Fusion(_makes_half_logits, _head_obstacle),
     "linear-cross-entropy": Fusion(obstacle=_linear_loss_obstacle),
     # A fork that makes tables hands them to DeepSpeed's attention, which rotates for itself.
     "rotary": Fusion(

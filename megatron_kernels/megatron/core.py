@@ -1,6 +1,6 @@
 """megatron-core's own fusion points on our kernels. Its softmax and fused norm are the forks'."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -111,13 +111,8 @@ def _plan_rotary(module: ModuleType) -> list[Edit]:
     return [patching.wrap(module, name, rotate)]
 
 
-def _unless_fork(plan: Callable[[ModuleType], list[Edit]], module: ModuleType) -> Sequence[Edit]:
-    """A fork has its own, older megatron.core."""
-    return [] if patching.fork_on_path() else plan(module)
-
-
 PATCHES = tuple(
-    Patch(name, f"megatron.core.{module}", partial(_unless_fork, plan), forks_only=False)
+    Patch(name, f"megatron.core.{module}", plan, where="core")
     for name, module, plan in (
         ("norm", "transformer.torch_norm", _plan_norm),
         ("bias-gelu", "fusions.fused_bias_gelu", mlp.plan_bias_gelu),

@@ -3,24 +3,15 @@
 import importlib.util
 import sys
 from pathlib import Path
-from typing import NamedTuple
 
-
-class Fork(NamedTuple):
-    """Told by a file under megatron/ that has a phrase."""
-
-    name: str
-    file: str
-    phrase: str = ""
-
-
-# A fork comes before the one that it was forked from, whose files it also has.
-FORKS = (
-    Fork("argonne-lcf", "training_log_alcf.py"),
-    Fork("deepspeedai", "core/sequence_parallel/cross_entropy.py"),
-    Fork("TurkuNLP", "arguments.py", "--no-layer-norm-fusion"),
-    Fork("bigscience-workshop", "model/glu_activations.py"),
-)
+# For each fork, a file under megatron/ and a phrase in it. A fork comes before the one that it was
+# forked from, whose files it also has.
+FORKS = {
+    "argonne-lcf": ("training_log_alcf.py", ""),
+    "deepspeedai": ("core/sequence_parallel/cross_entropy.py", ""),
+    "TurkuNLP": ("arguments.py", "--no-layer-norm-fusion"),
+    "bigscience-workshop": ("model/glu_activations.py", ""),
+}
 
 
 def folders() -> list[Path]:
@@ -35,20 +26,22 @@ def fork_on_path() -> bool:
     return any((f / "__init__.py").is_file() and (f / "fused_kernels").is_dir() for f in folders())
 
 
-def current() -> Fork | None:
-    if not fork_on_path():
-        return None
-    (folder,) = folders()
-    for fork in FORKS:
-        file = folder / fork.file
-        if file.is_file() and fork.phrase.encode() in file.read_bytes():
+def is_bigscience() -> bool:
+    """Tells the two families apart, once the fork has imported its model."""
+    return "megatron.mpu" in sys.modules
+
+
+def current() -> str | None:
+    for fork, (path, phrase) in FORKS.items() if fork_on_path() else ():
+        file = folders()[0] / path
+        if file.is_file() and phrase.encode() in file.read_bytes():
             return fork
     return None
 
 
 def name() -> str:
     if fork := current():
-        return f"{fork.name}/Megatron-DeepSpeed"
+        return f"{fork}/Megatron-DeepSpeed"
     return "not one that is known" if unknown_checkout() else "megatron-core"
 
 
@@ -56,7 +49,7 @@ def unknown_checkout() -> str | None:
     """For a checkout that is no known fork: what was found, and what is done with it."""
     if current():
         return None
-    known = ", ".join(fork.name for fork in FORKS)
+    known = ", ".join(FORKS)
     if fork_on_path():
         return (
             f"{folders()[0]} is not a fork that this package knows ({known}). Only code that is "

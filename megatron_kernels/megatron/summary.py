@@ -1,5 +1,6 @@
 """Tells the user what a job will use, and later which modules a fusion had to leave alone."""
 
+import atexit
 import re
 import textwrap
 import weakref
@@ -11,10 +12,12 @@ import torch
 
 from megatron_kernels import backends
 from megatron_kernels.distributed import devices
-from megatron_kernels.megatron import choices, fixes, forks, plain
+from megatron_kernels.megatron import choices, forks, plain
 from megatron_kernels.megatron.attention import flash
+from megatron_kernels.megatron.fixes.hazards import HAZARDS
 from megatron_kernels.megatron.job import Job
 from megatron_kernels.megatron.patching import record
+from megatron_kernels.megatron.patching.patches import is_first_rank
 from megatron_kernels.megatron.stand_ins import extensions
 
 Lines = Iterable[tuple[str, str]]  # a label and a text each
@@ -23,13 +26,22 @@ _CORE_SWITCHES = (
     "softmax, the activations and dropout-add run where the model's config sets "
     "masked_softmax_fusion, bias_activation_fusion and bias_dropout_fusion"
 )
-models: "weakref.WeakSet[torch.nn.Module]" = weakref.WeakSet()  # in which modules have names
+_models: "weakref.WeakSet[torch.nn.Module]" = weakref.WeakSet()  # in which modules have names
 _told: set[tuple[str, str]] = set()
+_speaks = False
 
 
-def of_job(job: Job | None) -> str:
-    """Without a job, as for megatron-core, the summary goes by the patches alone."""
-    return _block(_lines(job))
+def announce(job: Job | None, chunks: list[torch.nn.Module], speaks: bool) -> None:
+    """Prints the summary, unless this is a second model such as a teacher.
+
+    Without a job, as for megatron-core, it goes by the patches alone.
+    """
+    global _speaks
+    if not _models:
+        text, _speaks = _block(_lines(job)), speaks  # every rank tries its own device
+        if is_first_rank():
+            print(text, flush=True)
+    _models.update(chunks)
 
 
 def _lines(job: Job | None) -> Lines:
@@ -44,7 +56,7 @@ def _lines(job: Job | None) -> Lines:
     yield from (("not used", f"{name}: {why}") for name, why in reasons.items() if why)
     notes = extensions.note(), _sdpa_would_save(job) if job else _CORE_SWITCHES
     yield from (("note", text) for text in notes if text)
-    hazards = [hazard(job) for hazard in fixes.HAZARDS] if job else []
+    hazards = [hazard(job) for hazard in HAZARDS] if job else []
     yield from (("WARNING", text) for text in (forks.unknown_checkout(), *hazards) if text)
 
 
@@ -59,7 +71,7 @@ def _reasons(job: Job | None) -> dict[str, str | None]:
 
 def _sdpa_would_save(job: Job) -> str | None:
     stores_scores = choices.uses(job, "softmax") and "sdpa" in record.off
-    if not stores_scores or not job.is_causal or flash.stands_in(job):
+    if not stores_scores or not job.is_causal or flash.flag(job):
         return None
     args = job.args
     stages = args.pipeline_model_parallel_size
@@ -76,8 +88,9 @@ def _sdpa_would_save(job: Job) -> str | None:
     return f"`--attention sdpa{exact}` would save about {size} of stored scores on a device"
 
 
-def of_what_was_left() -> str | None:
-    """Returns the modules and functions that fusions have stepped back from since the last call."""
+@atexit.register  # for a script that only evaluates or generates
+def say_what_was_left() -> None:
+    """Prints the modules and functions that fusions have stepped back from since the last call."""
     left = defaultdict(list)
     for name, why, patches in _left_alone():
         if (name, why) not in _told:
@@ -87,7 +100,8 @@ def of_what_was_left() -> str | None:
         ("left", f"{_together(names, pattern)} runs without {patches}: {why}")
         for (patches, why, pattern), names in left.items()
     ]
-    return _block(lines) if lines else None
+    if lines and _speaks:
+        print(_block(lines), flush=True)
 
 
 def _left_alone() -> Iterator[tuple[str, str, str]]:
@@ -95,7 +109,7 @@ def _left_alone() -> Iterator[tuple[str, str, str]]:
     for patch, code in plain.replaced_code.items():
         yield code, "the script has replaced it", patch
     if plain.left_alone:
-        names: dict[Any, str] = {m: name for model in models for name, m in model.named_modules()}
+        names: dict[Any, str] = {m: name for model in _models for name, m in model.named_modules()}
         for module, reasons in plain.left_alone.items():
             name = re.sub(r"^(module\b\.?)+", "", names.get(module, "")) or type(module).__name__
             for why in dict.fromkeys(reasons.values()):

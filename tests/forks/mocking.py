@@ -6,7 +6,7 @@ import sys
 import textwrap
 
 from megatron_kernels.megatron import fixes, patching, stand_ins
-from megatron_kernels.megatron.patching import Patch, importing
+from megatron_kernels.megatron.patching import Patch, importing, patches
 
 EVERY = (*stand_ins.PATCHES, *fixes.PATCHES)
 MOCKED = ("megatron", "apex", "amp_C", "deepspeed", "intel_extension_for_pytorch")
@@ -32,7 +32,7 @@ class Mock:
             if isinstance(patch, Patch):
                 finder.after_import[patch.module] = self.apply
             else:
-                finder.suppliers[patch.module] = lambda real, p=patch: patching.loader_for(p, real)
+                finder.suppliers[patch.module] = lambda real, p=patch: patches.loader_for(p, real)
         self.monkeypatch.setattr(sys, "meta_path", [finder, *sys.meta_path])
         if module in sys.modules:
             self.apply(sys.modules[module])

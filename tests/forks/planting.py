@@ -39,7 +39,7 @@ def plant(op, direction):
 
     def wrong(*args, **kwargs):
         result = original(*args, **kwargs)
-        is_self_check = sys._getframe(1).f_globals is vars(sdpa)
+        is_self_check = sys._getframe(1).f_globals["__name__"].startswith("megatron_kernels.checks")
         if "kernels" in record.disabled or is_self_check:
             return result
         return spoil(result) if torch.is_tensor(result) else tuple(map(spoil, result))

@@ -15,8 +15,8 @@ import torch
 from megatron_kernels import megatron
 from megatron_kernels.distributed import devices
 from megatron_kernels.errors import BuildError, MegatronKernelsError
-from megatron_kernels.megatron import fixes, patching
-from megatron_kernels.megatron.fixes import workers
+from megatron_kernels.megatron import patching
+from megatron_kernels.megatron.fixes import hazards, workers
 from megatron_kernels.megatron.job import Job, Kind
 from megatron_kernels.megatron.patching import guards, importing
 from megatron_kernels.megatron.patching.fingerprints import fingerprint
@@ -249,7 +249,7 @@ def test_a_hazard_is_named_until_it_is_remedied(given, remedy, words, tmp_path, 
     def warnings(**more):
         args = argparse.Namespace(**{**PIPELINE, **given, **more}, params_dtype=torch.float32)
         job = Job(args, Kind(is_pipeline=args.deepspeed and not args.no_pipeline_parallel))
-        return [text for hazard in fixes.HAZARDS if (text := hazard(job))]
+        return [text for hazard in hazards.HAZARDS if (text := hazard(job))]
 
     assert [words in text for text in warnings()] == [True]
     assert warnings(**remedy) == []

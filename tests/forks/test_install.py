@@ -94,7 +94,7 @@ def test_a_fork_gets_stand_ins_in_workers_too_and_a_changed_one_a_warning(mock_f
             mk.install()
             from megatron.model.fused_softmax import FusedScaleMaskSoftmax
             print(FusedScaleMaskSoftmax().is_kernel_available(*range(5)))
-            print(fused_kernels.load.__module__)
+            print(hasattr(fused_kernels.load, "__wrapped__"))
             global_vars._GLOBAL_ARGS = argparse.Namespace(seq_length=9, hook=lambda: None)
             for method in ("fork", "spawn"):
                 print(*torch.utils.data.DataLoader(
@@ -109,23 +109,21 @@ def test_a_fork_gets_stand_ins_in_workers_too_and_a_changed_one_a_warning(mock_f
     done = launching.run([*RUN, mock_fork / "script.py"], MEGATRON_KERNELS_DISABLE=" Build;")
     assert done.stdout.splitlines() == [
         "its own",
-        "megatron.fused_kernels",
+        "False",
         *["[9, 'FusedAdam']"] * 2,
         "megatron is already imported",
     ]
-    assert (
-        "softmax is not applied: FusedScaleMaskSoftmax.forward_fused_softmax takes" in done.stderr
-    )
+    assert "softmax is not applied: FusedScaleMaskSoftmax.forward in" in done.stderr
 
 
 def test_a_patch_that_fails_half_way_changes_nothing(monkeypatch):
     monkeypatch.setattr(patches, "record", patches.Record())
     module = types.SimpleNamespace(first=1)
     patch = patching.Patch(
-        "pair", "", lambda m: [patching.replace(m, n, 2) for n in ("first", "second")], False
+        "pair", "", lambda m: [patching.replace(m, n, 2) for n in ("first", "second")], "anywhere"
     )
     with pytest.warns(UserWarning, match="pair is not applied.*second"):
-        patching.apply(patch, module)
+        patches.apply(patch, module)
     assert (vars(module), patches.record.applied) == ({"first": 1}, set())
 
 

@@ -1,11 +1,14 @@
 """The pieces that sit between a fork and the ops, on the emulated kernels, without a fork."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import megatron_kernels as mk
 from megatron_kernels import ops
+from megatron_kernels.checks.attention import Problem, Trial
 from megatron_kernels.megatron.attention import alibi, flash, masks, sdpa
 from megatron_kernels.megatron.model import dropout_add
 from megatron_kernels.megatron.stand_ins import extensions
@@ -134,15 +137,17 @@ def test_exact_alibi_tells_the_last_keys_of_2048_apart(dtype):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_fused_attention_has_alibi_right_at_4096_keys(dtype):
-    problem = sdpa.Problem(torch.device("cpu"), dtype, 4096, 16, alibi=True)
-    assert sdpa._largest_error(problem, False) < 2 * torch.finfo(dtype).eps
+    trial = Trial(Problem.of(*torch.empty(3, 4096, 1, 2, 16, dtype=dtype), 0.0, alibi=True))
+    assert (
+        trial.error(partial(sdpa.attend, sdpa.examine(trial.problem))) < 2 * torch.finfo(dtype).eps
+    )
 
 
 def test_trying_fused_attention_leaves_the_generator_and_the_settings_alone():
     state = torch.get_rng_state()
-    problem = sdpa.Problem(torch.device("cpu"), torch.float32, 9, 8, 2, masked=True)
+    problem = Problem.of(torch.empty(9, 2, 4, 8), *torch.empty(2, 9, 2, 2, 8), 0.0, masked=True)
     with torch.inference_mode():
-        assert sdpa.examine(problem) == (None, torch.__version__ >= "2.5")
-    assert "no fused attention" in sdpa.examine(problem._replace(drops=True)).obstacle
+        assert sdpa.examine(problem)[:2] == (None, torch.__version__ >= "2.5")
+    assert "no fused attention" in sdpa.examine(problem._replace(rate=0.1)).obstacle
     assert torch.equal(state, torch.get_rng_state())
     assert torch.backends.cuda.math_sdp_enabled()

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron_kernels.checks.attention import Problem
 from megatron_kernels.megatron import patching, plain
 from megatron_kernels.megatron.attention import alibi, masks, sdpa, softmax
 from megatron_kernels.megatron.attention.alibi import Bias
@@ -108,13 +109,13 @@ def _fused(
         verdict = sdpa.Verdict("the layers' bias is not plain ALiBi" if exact else ROUNDED_ALIBI)
     else:
         mask = masks.simplify(masks.crop(mask, len(q), len(k)), len(q), len(k)).mask
-        verdict = sdpa.examine(sdpa.problem_of(q, k, rate, mask, slopes))
+        verdict = sdpa.examine(Problem.of(q, k, v, rate, mask is not None, bool(slopes)))
     if verdict.obstacle:
         patching.warn(f"sdpa is not used: {verdict.obstacle}")
         return None
     scale = (its_softmax.scale or 1.0) / owner.norm_factor
     with dropout_seed(owner, rate):
-        return sdpa.attend(q, k, v, scale, rate, mask, slopes, verdict.takes_groups)
+        return sdpa.attend(verdict, q, k, v, scale, rate, mask, slopes)
 
 
 def _scores(owner: Any, q: Tensor, k: Tensor, mask: Tensor | None, bias: Bias | None) -> Tensor:

@@ -13,9 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import megatron_kernels as mk
+from megatron_kernels.checks.attention import Problem
 from megatron_kernels.megatron import patching, plain
 from megatron_kernels.megatron.attention import sdpa
-from megatron_kernels.megatron.attention.sdpa import Problem, Verdict
+from megatron_kernels.megatron.attention.sdpa import Verdict
 from megatron_kernels.megatron.job import Job
 from megatron_kernels.megatron.patching import Edit, Patch, record
 
@@ -44,15 +45,15 @@ class FlashAttention(torch.nn.Module):
         """On [sequence, batch, heads, features]."""
         scale, dropout_p = q.shape[-1] ** -0.5, self.dropout_p if self.training else 0.0
         if len(q) == len(k):
-            found = verdict(sdpa.problem_of(q, k, dropout_p))
+            found = verdict(Problem.of(q, k, v, dropout_p))
             if not found.obstacle:
-                return sdpa.attend(q, k, v, scale, dropout_p, takes_groups=found.takes_groups)
+                return sdpa.attend(found, q, k, v, scale, dropout_p)
             patching.warn(f"flash-sdpa stores the scores: {found.obstacle}")
         q, k, v = (x.permute(1, 2, 0, 3) for x in sdpa.for_stored_scores(q, k, v))
         return (_probabilities(q @ k.mT, scale, dropout_p) @ v).permute(2, 0, 1, 3)
 
 
-class TritonFlashAttention(FlashAttention):
+class TritonAttention(FlashAttention):
     """The fork's Triton variant has the sequence first, and never drops."""
 
     def __init__(self, causal: bool, attention_dropout: float) -> None:
@@ -101,10 +102,7 @@ def stands_in(job: Job) -> bool:
 
 
 def _plan(transformer: ModuleType) -> list[Edit]:
-    classes = {
-        "FlashSelfAttention": FlashAttention,
-        "FlashSelfAttentionTriton": TritonFlashAttention,
-    }
+    classes = {"FlashSelfAttention": FlashAttention, "FlashSelfAttentionTriton": TritonAttention}
     if not all(hasattr(transformer, name) for name in classes):
         return []
     patching.expect_known(transformer, *classes)
@@ -125,5 +123,5 @@ def _plan(transformer: ModuleType) -> list[Edit]:
 
 
 plain.vouch_for(FlashAttention)
-plain.vouch_for(TritonFlashAttention)
+plain.vouch_for(TritonAttention)
 PATCHES = (Patch("flash-sdpa", _TRANSFORMER, _plan),)

@@ -64,8 +64,6 @@ def expect_known_formula(module: ModuleType) -> list[Edit]:
 
 def _plan(module: ModuleType) -> list[Edit]:
     softmax = getattr(module, CLASS)
-    patching.expect_parameters(softmax.is_kernel_available, "self, mask, b, np, sq, sk")
-    patching.expect_parameters(softmax.forward_fused_softmax, "self, input, mask")
     expect_known_calls(module)
     return [
         Edit(softmax, "is_kernel_available", is_fused),
@@ -75,7 +73,7 @@ def _plan(module: ModuleType) -> list[Edit]:
 
 # Two patches, so that `is_fused` is there to turn the fork's kernel off if the formula is edited.
 PATCHES = tuple(
-    Patch("softmax", module, plan, forks_only=module == MODULE)
+    Patch("softmax", module, plan, where="forks" if module == MODULE else "anywhere")
     for module in _UTILITIES
     for plan in (_plan, expect_known_formula)
 )

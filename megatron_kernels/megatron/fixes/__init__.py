@@ -1,30 +1,6 @@
 """Repairs of the forks, and of what stops them on a current stack."""
 
-from megatron_kernels.megatron.fixes import (
-    adamw,
-    argonne,
-    bigscience,
-    checkpoints,
-    common,
-    deepspeedai,
-    hazards,
-    positions,
-    rope,
-    workers,
-)
-from megatron_kernels.megatron.patching import Patch, StandIn
+from . import adamw, argonne, bigscience, checkpoints, common, deepspeedai, positions, rope, workers
 
-__all__ = ["HAZARDS", "PATCHES"]
-
-HAZARDS = (*positions.HAZARDS, *hazards.HAZARDS)
-PATCHES: tuple[Patch | StandIn, ...] = (
-    *rope.PATCHES,
-    *positions.PATCHES,
-    *common.PATCHES,
-    *checkpoints.PATCHES,
-    *bigscience.PATCHES,
-    *deepspeedai.PATCHES,
-    *adamw.PATCHES,
-    *argonne.PATCHES,
-    *workers.PATCHES,
-)
+_PARTS = (rope, positions, common, checkpoints, bigscience, deepspeedai, adamw, argonne, workers)
+PATCHES = [patch for part in _PARTS for patch in part.PATCHES]

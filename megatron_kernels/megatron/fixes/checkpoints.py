@@ -135,7 +135,7 @@ def _plan_bf16(engine: ModuleType) -> list[Edit]:
 
 PATCHES = (
     # The forks' converters load checkpoints without importing the fork first.
-    Patch("checkpoint-types", "torch", _plan_types, forks_only=False),
+    Patch("checkpoint-types", "torch", _plan_types, where="anywhere"),
     Patch("load-errors", "megatron.checkpointing", _plan_status),
     Patch("bf16-resume", "deepspeed.runtime.engine", _plan_bf16),
 )

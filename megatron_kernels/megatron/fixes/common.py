@@ -23,13 +23,10 @@ _HELPER = "megatron.data.helpers"
 _HELPER_TIMEOUT = 600  # seconds
 
 
-def _plan_launcher(arguments: ModuleType) -> list[Edit]:
-    def parse(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if not torch.distributed.is_initialized():
-            devices.export_job()
-        return original(*args, **kwargs)
-
-    return [patching.wrap(arguments, "parse_args", parse)]
+def _parse_args(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.distributed.is_initialized():
+        devices.export_job()
+    return theirs(*args, **kwargs)
 
 
 def _plan_extension_lock(cpp_extension: ModuleType) -> list[Edit]:
@@ -79,7 +76,7 @@ def _from_built_helper(name: str) -> Any:
 
 
 PATCHES = (
-    Patch("launcher", "megatron.arguments", _plan_launcher),
+    Patch.wrapping("launcher", "megatron.arguments", "parse_args", _parse_args),
     Patch("dataset-helper", "megatron.data.dataset_utils", _plan_dataset_helper),
     StandIn(
         "dataset-helper",
@@ -87,5 +84,5 @@ PATCHES = (
         lambda: {"__getattr__": _from_built_helper},
         _dataset_is_being_imported,
     ),
-    Patch("extension-lock", "torch.utils.cpp_extension", _plan_extension_lock, forks_only=False),
+    Patch("extension-lock", "torch.utils.cpp_extension", _plan_extension_lock, where="anywhere"),
 )

@@ -1,7 +1,7 @@
 """Repairs of deepspeedai's fork, and of argonne-lcf's, which descends from it."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -84,26 +84,21 @@ def _plan_t5(t5_model: ModuleType) -> list[Edit]:
     return [patching.wrap(model, "__init__", construct), patching.wrap(model, "forward", forward)]
 
 
-def _unavailable(why: str, *functions: str) -> Mapping[str, object]:
+def _unavailable(why: str, functions: str) -> dict[str, object]:
     def refuse(function: str, *args: Any, **kwargs: Any) -> NoReturn:
         raise MegatronKernelsError(f"{function} {why}")
 
-    return {function: partial(refuse, function) for function in functions}
+    return {function: partial(refuse, function) for function in functions.split()}
 
 
-def _compression() -> Mapping[str, object]:
-    return _unavailable(
-        "is gone from this DeepSpeed; remove compression_training from the DeepSpeed config, "
-        "or install an older DeepSpeed",
-        "init_compression",
-        "redundancy_clean",
-    )
-
-
-def _knn_monitor() -> Mapping[str, object]:
-    return _unavailable(
-        "needs torchvision; install it", "compute_feature_bank", "get_feature_bank", "knn_predict"
-    )
+_COMPRESSION = _unavailable(
+    "is gone from this DeepSpeed; remove compression_training from the DeepSpeed config, "
+    "or install an older DeepSpeed",
+    "init_compression redundancy_clean",
+)
+_KNN_MONITOR = _unavailable(
+    "needs torchvision; install it", "compute_feature_bank get_feature_bank knn_predict"
+)
 
 
 def _fork_is_importing_ipex() -> bool:
@@ -128,11 +123,11 @@ def _withdraw_ipex(_: ModuleType) -> list[Edit]:
 
 
 PATCHES = (
-    StandIn("compression", "deepspeed.compression.compress", _compression),
+    StandIn("compression", "deepspeed.compression.compress", _COMPRESSION.copy),
     StandIn(
         "torchvision",
         "megatron.model.vision.knn_monitor",
-        _knn_monitor,
+        _KNN_MONITOR.copy,
         offered=lambda: not importing.exists("torchvision"),
         shadows=True,
     ),

@@ -1,8 +1,13 @@
 """Faults of the forks that no patch mends. Each function returns its warning, where it applies."""
 
+import sys
 from pathlib import Path
 
+import torch
+
+from megatron_kernels.megatron.fixes import positions, rope
 from megatron_kernels.megatron.job import Job
+from megatron_kernels.megatron.patching import record
 
 
 def _wrong_recomputation(job: Job) -> str | None:
@@ -75,7 +80,51 @@ def _unconvertible_checkpoint(job: Job) -> str | None:
     return None
 
 
+def _rounds_frequencies(job: Job) -> bool:
+    # deepspeedai's pipeline model computes its angles once, outside the model.
+    outside = hasattr(job.args, "use_rotary_position_embeddings") and job.model.is_pipeline
+    # DeepSpeed cast a model's buffers with its parameters, until it got this setting.
+    keeps_buffers = hasattr(sys.modules.get("deepspeed.runtime.constants"), "BUFFER_DTYPE")
+    if outside or (job.option("deepspeed") and keeps_buffers):
+        return False
+    return any(positions.casts_with_the_model(sys.modules.get(name)) for name in positions.MODULES)
+
+
+def _rounded_positions(job: Job) -> str | None:
+    if job.dtype == torch.float32 or ("fp32-positions" in record.applied - record.refused.keys()):
+        return None
+    if job.positions == "alibi" or (job.positions == "rotary" and _rounds_frequencies(job)):
+        what = "ALiBi bias" if job.positions == "alibi" else "rotary positions"
+        exact = round(2 / torch.finfo(job.dtype).eps)
+        return (
+            f"this fork rounds its {what} to 16 bits, and so cannot tell neighbours apart past "
+            f"position {exact} or so. It is left so that checkpoints keep their meaning; for a "
+            "new model add `--enable fp32-positions`"
+        )
+    return None
+
+
+def _wrong_angles(job: Job) -> str | None:
+    if job.positions != "rotary":
+        return None
+    if not rope.confuses_tables_with_angles():
+        if job.option("ds_sequence_parallel_size", 1) > 1:
+            return (
+                "under --ds-sequence-parallel-size, this fork starts the rotary positions from 0 "
+                "on every rank, and so trains another model than it does without that option"
+            )
+    elif not job.model.is_pipeline and not job.ulysses and "rope-angles" not in record.applied:
+        return (
+            "outside the pipeline model, this fork's rotary embedding takes cosines for angles. It "
+            "is left so that checkpoints keep their meaning; for a new model add "
+            "`--enable rope-angles`"
+        )
+    return None
+
+
 HAZARDS = (
+    _wrong_angles,
+    _rounded_positions,
     _wrong_recomputation,
     _checkpoint_of_the_other_kind,
     _ignored_document_masks,

@@ -2,9 +2,9 @@
 
 import argparse
 import enum
-import multiprocessing.spawn
 import sys
 from collections.abc import Callable
+from multiprocessing import spawn
 from types import ModuleType
 from typing import Any
 
@@ -41,11 +41,8 @@ def _inherit(disabled: set[str], enabled: set[str], args: dict[str, Any] | None)
     install(disable=disabled, enable=enabled)
 
 
-def _plan_inheritance(spawn: ModuleType) -> list[Edit]:
-    def prepare(original: Callable[[str], dict[str, Any]], name: str) -> dict[str, Any]:
-        return {**original(name), "megatron_kernels": _Inheritance()}
-
-    return [patching.wrap(spawn, "get_preparation_data", prepare)]
+def _prepare(theirs: Callable[[str], dict[str, Any]], name: str) -> dict[str, Any]:
+    return {**theirs(name), "megatron_kernels": _Inheritance()}
 
 
 def _plan_arguments(global_vars: ModuleType) -> list[Edit]:
@@ -62,7 +59,9 @@ def _plan_unpickling(indexed_dataset: ModuleType) -> list[Edit]:
 
 
 PATCHES = (
-    Patch("spawn-workers", multiprocessing.spawn.__name__, _plan_inheritance, forks_only=False),
+    Patch.wrapping(
+        "spawn-workers", spawn.__name__, "get_preparation_data", _prepare, where="anywhere"
+    ),
     Patch("spawn-workers", "megatron.global_vars", _plan_arguments),
     Patch("spawn-workers", "megatron.data.indexed_dataset", _plan_unpickling),
 )

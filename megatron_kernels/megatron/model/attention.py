@@ -11,11 +11,12 @@ from torch import Tensor
 
 from megatron_kernels.megatron import patching, plain
 from megatron_kernels.megatron.attention import alibi, core, sdpa, softmax
+from megatron_kernels.megatron.forks import is_bigscience
 from megatron_kernels.megatron.model import rotary
 from megatron_kernels.megatron.patching import Edit, Patch
 
 _TRANSFORMER = "megatron.model.transformer"
-_CORES = ("CoreAttention", "FlashAttention", "TritonFlashAttention")
+_CORES = ("CoreAttention", "FlashAttention", "TritonAttention")
 
 
 def _deepspeedai(
@@ -30,7 +31,7 @@ def _deepspeedai(
 ) -> tuple[Tensor, Tensor | None]:
     """Q, K and V are views with one write for their gradient. The fork's slices take five."""
     if inference_params or not _splits_qkv(self):
-        if thirds and self.use_gqa and plain.holds("grouped-query"):
+        if thirds and self.use_gqa and encoder_output is None and plain.holds("grouped-query"):
             self = _with_a_key_for_each_head(self)
         rest = encoder_output, inference_params, rotary_pos_emb
         return theirs(self, hidden_states, attention_mask, *rest)
@@ -54,18 +55,12 @@ def _deepspeedai(
 
 
 def _deepspeedai_core(
-    theirs: Callable[..., Tensor],
-    self: Any,
-    query_layer: Tensor,
-    key_layer: Tensor,
-    value_layer: Tensor,
-    attention_mask: Tensor | None,
+    theirs: Callable[..., Tensor], self: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
 ) -> Tensor:
     """Where the fork's own code runs, it gets the layout that it would crash without."""
-    inputs = query_layer, key_layer, value_layer
     if plain.holds("sdpa") or plain.holds("attention-dropout"):
-        return core.attend(self, *inputs, attention_mask, may_be_edited=True)
-    return theirs(self, *sdpa.for_stored_scores(*inputs), attention_mask)
+        return core.attend(self, q, k, v, mask, may_be_edited=True)
+    return theirs(self, *sdpa.for_stored_scores(q, k, v), mask)
 
 
 def _bigscience(
@@ -140,8 +135,6 @@ def _with_a_key_for_each_head(attention: Any) -> Any:
         q, k, v = _split(attention, mixed, thirds=False)
         return torch.stack([q, k.expand_as(q), v.expand_as(q)], dim=2).flatten(2), bias
 
-    if attention.attention_type.name != "self_attn":
-        return attention
     return patching.variant(attention, query_key_value=project, use_gqa=False)
 
 
@@ -170,63 +163,45 @@ def _slices_in_thirds(transformer: ModuleType) -> bool:
     return patching.contains(transformer.ParallelAttention, "mixed_x_layer.shape[-1] // 3")
 
 
-def _plan_attention(transformer: ModuleType) -> list[Edit]:
+def _plan(transformer: ModuleType, when: Callable[[ModuleType], bool]) -> list[Edit]:
+    if not when(transformer):
+        return []
     patching.expect_known(transformer, "ParallelAttention.forward")
-    has_core = hasattr(transformer, "CoreAttention")
-    forward = _FORWARDS[_slices_in_thirds(transformer)] if has_core else _bigscience
+    forward = _bigscience if is_bigscience() else _FORWARDS[_slices_in_thirds(transformer)]
     return [patching.wrap(transformer.ParallelAttention, "forward", forward)]
 
 
-def _plan_core_attention(transformer: ModuleType) -> list[Edit]:
-    softmax.expect_known_calls(sys.modules[softmax.MODULE])
-    if not hasattr(transformer, "CoreAttention"):
-        return _plan_attention(transformer)
-    patching.expect_known(transformer, "CoreAttention.forward")
-    return [patching.wrap(transformer.CoreAttention, "forward", _deepspeedai_core)]
-
-
-def _plan_sdpa(transformer: ModuleType) -> list[Edit]:
-    softmax.expect_known_formula(sys.modules[softmax.MODULE])
-    return _plan_core_attention(transformer)
+_plan_bigscience = partial(_plan, when=lambda _: is_bigscience())
 
 
 def _plan_qkv(transformer: ModuleType) -> list[Edit]:
-    if not hasattr(transformer, "CoreAttention"):
-        return []
-    patching.expect_known(
-        transformer, "ParallelAttention.split_tensor", "ParallelAttention.repeat_kv"
-    )
-    return _plan_attention(transformer)
+    for helper in () if is_bigscience() else ("split_tensor", "repeat_kv"):
+        patching.expect_known(transformer, f"ParallelAttention.{helper}")
+    return _plan(transformer, lambda _: not is_bigscience())
+
+
+def _plan_core(transformer: ModuleType) -> list[Edit]:
+    softmax.expect_known_calls(sys.modules[softmax.MODULE])
+    if is_bigscience():
+        return _plan_bigscience(transformer)
+    patching.expect_known(transformer, "CoreAttention.forward")
+    return [patching.wrap(transformer.CoreAttention, "forward", _deepspeedai_core)]
 
 
 def _plan_strided(transformer: ModuleType) -> list[Edit]:
     if not _slices_in_thirds(transformer):
         return []
-    parameters = "self, query_layer, key_layer, value_layer, attention_mask"
-    patching.expect_parameters(transformer.CoreAttention.forward, parameters)
+    patching.expect(transformer.CoreAttention, "key_layer, value_layer, attention_mask):")
     return [patching.wrap(transformer.CoreAttention, "forward", _deepspeedai_core)]
 
 
-def _plan_groups(transformer: ModuleType) -> list[Edit]:
-    return _plan_attention(transformer) if _slices_in_thirds(transformer) else []
-
-
-def _plan_exact_alibi(transformer: ModuleType) -> list[Edit]:
-    has_alibi = hasattr(transformer.ParallelTransformerLayer, "_build_alibi_tensor")
-    return _plan_attention(transformer) if has_alibi else []
-
-
-def _plan_rope_cache(transformer: ModuleType) -> list[Edit]:
-    has_tables = hasattr(transformer, "apply_rotary_pos_emb_torch")
-    return _plan_attention(transformer) if has_tables else []
-
-
 PATCHES = (
-    Patch("attention-dropout", _TRANSFORMER, _plan_core_attention),
-    Patch("sdpa", _TRANSFORMER, _plan_sdpa),
+    Patch("attention-dropout", _TRANSFORMER, _plan_core),
+    Patch("sdpa", _TRANSFORMER, _plan_core),
+    Patch("sdpa", softmax.MODULE, softmax.expect_known_formula),
     Patch("qkv", _TRANSFORMER, _plan_qkv),
     Patch("strided-attention", _TRANSFORMER, _plan_strided),
-    Patch("grouped-query", _TRANSFORMER, _plan_groups),
-    Patch("fp32-positions", _TRANSFORMER, _plan_exact_alibi),
-    Patch("rope-cache", _TRANSFORMER, _plan_rope_cache),
+    Patch("grouped-query", _TRANSFORMER, partial(_plan, when=_slices_in_thirds)),
+    Patch("fp32-positions", _TRANSFORMER, _plan_bigscience),
+    Patch("rope-cache", _TRANSFORMER, _plan_bigscience),
 )

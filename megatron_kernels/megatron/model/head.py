@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 import megatron_kernels as mk
-from megatron_kernels.megatron import patching, plain
+from megatron_kernels.megatron import forks, patching, plain
 from megatron_kernels.megatron.model import linear, loss
 from megatron_kernels.megatron.patching import Edit, Patch
 
@@ -86,17 +86,16 @@ def _project(hidden: Tensor, weight: Tensor) -> Logits:
 
 def has_our_loss(split_sequence: bool = False) -> bool:
     """Says whether the function that the fork would give its logits to is our cross entropy."""
-    names = vars(sys.modules[GPT])
     if split_sequence:
         package, module, name = "sequence_parallel", loss.ULYSSES_MODULE, loss.ULYSSES_FUNCTION
-    elif "tensor_parallel" in names:
+    elif not forks.is_bigscience():
         package, module, name = "tensor_parallel", loss.MODULE, loss.FUNCTION
     else:
         package, module, name = "mpu", loss.BIGSCIENCE_MODULE, loss.FUNCTION
     patch = next(filter(plain.holds, (LINEAR, HALF)), None)
     if not patch or not plain.holds("ulysses-loss" if split_sequence else "cross-entropy"):
         return False
-    return plain.is_forks(getattr(names[package], name), patch, module, name)
+    return plain.is_forks(getattr(vars(sys.modules[GPT])[package], name), patch, module, name)
 
 
 def may_skip_product() -> bool:
@@ -109,7 +108,7 @@ def may_skip_product() -> bool:
 
 def _plan(gpt: ModuleType) -> list[Edit]:
     patching.expect_known(gpt, "post_language_model_processing")
-    head = _deepspeedai if hasattr(gpt, "tensor_parallel") else _bigscience
+    head = _bigscience if forks.is_bigscience() else _deepspeedai
     return [patching.wrap(gpt, "post_language_model_processing", head)]
 
 
@@ -117,7 +116,7 @@ def _plan_linear(gpt: ModuleType) -> list[Edit]:
     """Checks all the code of the product that is skipped, down to the sum of its gradient."""
     patching.expect_known(_LANGUAGE_MODEL, "parallel_lm_logits")
     package, copy = "megatron.mpu", "copy_to_tensor_model_parallel_region"
-    if hasattr(gpt, "tensor_parallel"):
+    if not forks.is_bigscience():
         package = "megatron.core.tensor_parallel"
         product = "linear_with_grad_accumulation_and_async_allreduce"
         patching.expect_known(linear.MODULE, product, linear.FUNCTION)

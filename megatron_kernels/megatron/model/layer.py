@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 import megatron_kernels as mk
-from megatron_kernels.megatron import patching, plain
+from megatron_kernels.megatron import forks, patching, plain
 from megatron_kernels.megatron.model import dropout_add, mlp, norms
 from megatron_kernels.megatron.model.dropout_add import with_row_bias
 from megatron_kernels.megatron.patching import Edit, Patch
@@ -96,7 +96,7 @@ def _plan(transformer: ModuleType) -> list[Edit]:
         return []
     patching.expect_known(transformer, "ParallelTransformerLayer.forward")
     patching.watch(transformer.__name__, dropout_add.TRAINING, dropout_add.INFERENCE)
-    forward = _deepspeedai if hasattr(transformer, "CoreAttention") else _bigscience
+    forward = _bigscience if forks.is_bigscience() else _deepspeedai
     return [patching.wrap(transformer.ParallelTransformerLayer, "forward", forward)]
 
 

@@ -12,7 +12,8 @@ from megatron_kernels.megatron import patching, plain
 from megatron_kernels.megatron.patching import Edit, Patch
 
 FUNCTION, ULYSSES_FUNCTION = "vocab_parallel_cross_entropy", "vocab_sequence_parallel_cross_entropy"
-MODULE, BIGSCIENCE_MODULE = (f"megatron.{p}.cross_entropy" for p in ("core.tensor_parallel", "mpu"))
+MODULE = "megatron.core.tensor_parallel.cross_entropy"
+BIGSCIENCE_MODULE = "megatron.mpu.cross_entropy"
 ULYSSES_MODULE = "megatron.core.sequence_parallel.cross_entropy"
 
 

@@ -60,17 +60,13 @@ def is_fused(norm: Any) -> bool:
 
 
 def _saves_output(norm: Any) -> bool:
-    return _any_set(norm, "mem_efficient_ln", "memory_efficient")
+    return bool(norm.__dict__.get("mem_efficient_ln") or norm.__dict__.get("memory_efficient"))
 
 
 def _options(norm: Any) -> dict[str, Any]:
-    zero_centered = _any_set(norm, "apply_layernorm_1p", "zero_centered_gamma")
+    centered = norm.__dict__.get("apply_layernorm_1p") or norm.__dict__.get("zero_centered_gamma")
     # With --fp32-residual-connection the input is fp32, and the next matmul is not.
-    return {"eps": norm.eps, "zero_centered": zero_centered, "out_dtype": norm.weight.dtype}
-
-
-def _any_set(norm: Any, first: str, second: str) -> bool:
-    return bool(norm.__dict__.get(first) or norm.__dict__.get(second))
+    return {"eps": norm.eps, "zero_centered": bool(centered), "out_dtype": norm.weight.dtype}
 
 
 class LayerNorm(torch.nn.LayerNorm):
@@ -113,5 +109,5 @@ def _plan(transformer: ModuleType) -> list[Edit]:
 plain.vouch_for(LayerNorm)
 PATCHES = (
     Patch("norm", "megatron.model.transformer", _plan),
-    Patch("norm", _CORE_MODULE, lambda m: _plan_classes(m.FusedLayerNorm), forks_only=False),
+    Patch("norm", _CORE_MODULE, lambda m: _plan_classes(m.FusedLayerNorm), where="anywhere"),
 )

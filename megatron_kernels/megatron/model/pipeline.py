@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
-from megatron_kernels.megatron import patching, plain
+from megatron_kernels.megatron import forks, patching, plain
 from megatron_kernels.megatron.model import head
 from megatron_kernels.megatron.model.head import GPT, HALF, LINEAR, Logits
 from megatron_kernels.megatron.patching import Edit, Patch, originals
@@ -99,7 +99,7 @@ def _output_weight(step: Any) -> Tensor | None:
     return layer.weight if layer.bias is None and not layer.gather_output else None
 
 
-def _get_cross_entropy(theirs: Callable[[bool], Any], is_prefix: bool) -> Any:
+def _get_loss(theirs: Callable[[bool], Any], is_prefix: bool) -> Any:
     return partial(_bigscience_loss, theirs(is_prefix), is_prefix)
 
 
@@ -114,15 +114,13 @@ def _plan(gpt: ModuleType) -> list[Edit]:
         patching.expect_known(gpt, "GPTModelPipe.loss_func")
     if "forward" in vars(gpt.GPTModelPipe) and not hasattr(gpt.GPTModelPipe.forward, "wrapper"):
         raise patching.Mismatch("GPTModelPipe has been given a forward of its own")
-    name = "CrossEntropy" if hasattr(gpt, "CrossEntropy") else "get_cross_entropy"
+    name = "get_cross_entropy" if forks.is_bigscience() else "CrossEntropy"
     patching.expect_known(gpt, name)
     plain.vouch_for(gpt.GPTModelPipe)  # its forward is DeepSpeed's, which we do call
     return [
         patching.wrap(DeepSpeedEngine, "forward", _engine_forward),
         patching.wrap(gpt.GPTModelPipe, "forward", _stage_forward),
-        patching.wrap(
-            gpt, name, _deepspeedai_loss if name == "CrossEntropy" else _get_cross_entropy
-        ),
+        patching.wrap(gpt, name, _get_loss if forks.is_bigscience() else _deepspeedai_loss),
     ]
 
 

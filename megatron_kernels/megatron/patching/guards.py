@@ -8,7 +8,7 @@ import contextlib
 import inspect
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -68,31 +68,16 @@ def mismatch(module: str, *names: str, trusted: bool) -> Mismatch | None:
     return None
 
 
-def source_of(code: Any) -> str:
-    """The source without its comments and white space, so that formatting does not matter."""
-    try:
-        return re.sub(r"#.*|\\\n|\s", "", inspect.getsource(code))
-    except (OSError, TypeError) as error:
-        raise Mismatch(f"the source of {_label(code)} cannot be read") from error
-
-
 def contains(code: Any, *phrases: str) -> bool:
-    source = source_of(code)
+    """Searches the source without its comments and white space, so that layout does not matter."""
+    try:
+        source = re.sub(r"#.*|\\\n|\s", "", inspect.getsource(code))
+    except (OSError, TypeError) as error:
+        raise Mismatch(f"the source of {code.__name__} cannot be read") from error
     return all(phrase.replace(" ", "") in source for phrase in phrases)
 
 
 def expect(code: Any, *phrases: str) -> None:
     for phrase in phrases:
         if not contains(code, phrase):
-            raise Mismatch(f"{_label(code)} does not contain `{phrase}`")
-
-
-def expect_parameters(function: Callable[..., Any], *accepted: str) -> None:
-    """Each of `accepted` is a whole parameter list, such as "self, input"."""
-    found = ", ".join(inspect.signature(function).parameters)
-    if found not in accepted:
-        raise Mismatch(f"{_label(function)} takes ({found}), not ({accepted[0]})")
-
-
-def _label(code: Any) -> str:
-    return str(getattr(code, "__qualname__", None) or getattr(code, "__name__", code))
+            raise Mismatch(f"{code.__name__} does not contain `{phrase}`")

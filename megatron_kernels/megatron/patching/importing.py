@@ -24,7 +24,10 @@ class Finder(MetaPathFinder):
     ) -> ModuleSpec | None:
         if name not in self.after_import and name not in self.suppliers:
             return None
-        others = [f for f in sys.meta_path if f is not self and hasattr(f, "find_spec")]
+        # Two of ours must not ask each other, so the later one leaves the earlier one out.
+        earlier = sys.meta_path[: sys.meta_path.index(self) + 1]
+        skipped = [f for f in earlier if isinstance(f, Finder)]
+        others = [f for f in sys.meta_path if f not in skipped and hasattr(f, "find_spec")]
         spec = next(filter(None, (f.find_spec(name, path, target) for f in others)), None)
         if name in self.suppliers:
             # A bare folder of that name, such as apex's sources beside the script, is no module.

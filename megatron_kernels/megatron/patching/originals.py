@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from types import ModuleType
 
 _attributes: dict[object, dict[str, object]] = {}  # of each module and class, our edits included
-_watched: dict[str, dict[str, None]] = {}  # for each patch, the "module:name"s that it skips
+watched: dict[str, dict[str, None]] = {}  # for each patch, the "module:name"s that it skips
 
 
 def remember(owner: ModuleType | type) -> None:
@@ -31,12 +31,8 @@ def edit(owner: object, attribute: str, value: object) -> None:
 
 
 def watch(patch: str, code: list[str]) -> None:
-    _watched.setdefault(patch, {}).update(dict.fromkeys(code))
+    watched.setdefault(patch, {}).update(dict.fromkeys(code))
     _lookups.cache_clear()
-
-
-def forget_watched() -> None:
-    _watched.clear()
 
 
 def attribute(owner: object, name: str) -> object:
@@ -65,7 +61,7 @@ def replaced(patch: str) -> str | None:
 @functools.cache
 def _lookups(patch: str) -> list[tuple[Mapping[str, object], str, object, str]]:
     found: list[tuple[Mapping[str, object], str, object, str]] = []
-    for code in _watched.get(patch, ()):
+    for code in watched.get(patch, ()):
         module, _, path = code.partition(":")
         name, _, method = path.partition(".")
         owner = sys.modules.get(module)

@@ -34,7 +34,12 @@ class Patch:
     name: str
     module: str
     plan: Callable[[ModuleType], Sequence[Edit]]
-    forks_only: bool = True
+    where: str = "forks"  # or "core", of which a fork has its own older one; or "anywhere"
+
+    @classmethod
+    def wrapping(cls, name: str, module: str, function: str, wrapper: Any, **where: str) -> "Patch":
+        """Returns a patch that only wraps a function, and so has nothing to check."""
+        return cls(name, module, lambda found: [wrap(found, function, wrapper)], **where)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +70,7 @@ record = Record()
 
 
 def apply(patch: Patch, module: ModuleType) -> None:
-    if patch.name in record.off or (patch.forks_only and not fork_on_path()):
+    if patch.name in record.off or patch.where == ("core" if fork_on_path() else "forks"):
         return
     try:
         with guards.planning(patch.name in record.trusted) as skipped:
@@ -120,16 +125,6 @@ def wrap(owner: object, attribute: str, wrapper: Callable[..., Any]) -> Edit:
 
     vars(wrapped)["wrapper"] = wrapper
     return Edit(owner, attribute, wrapped)
-
-
-def after_init(cls: type, finish: Callable[[Any], None]) -> Edit:
-    """An edit that calls `finish` on each new instance."""
-
-    def construct(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
-        original(self, *args, **kwargs)
-        finish(self)
-
-    return wrap(cls, "__init__", construct)
 
 
 def variant(module: Any, **attributes: object) -> Any:

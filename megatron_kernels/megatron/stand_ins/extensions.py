@@ -20,20 +20,12 @@ Shape = Sequence[int]
 Functions = Mapping[str, Any]
 
 
-def _causal_forward(x: Tensor, scale: Scale) -> Tensor:
-    return softmax_forward(x, None, float(scale), True, 0.0, None)[0]
+def _softmax(x: Tensor, mask: Tensor | None, scale: Scale, causal: bool = False) -> Tensor:
+    return softmax_forward(x, mask, float(scale), causal, 0.0, None)[0]
 
 
-def _causal_backward(dy: Tensor, y: Tensor, scale: Scale) -> Tensor:
-    return softmax_backward(dy, y, float(scale), True)
-
-
-def _masked_forward(x: Tensor, mask: Tensor | None, scale: Scale) -> Tensor:
-    return softmax_forward(x, mask, float(scale), False, 0.0, None)[0]
-
-
-def _masked_backward(dy: Tensor, y: Tensor, scale: Scale) -> Tensor:
-    return softmax_backward(dy, y, float(scale), False)
+def _softmax_backward(dy: Tensor, y: Tensor, scale: Scale, causal: bool = False) -> Tensor:
+    return softmax_backward(dy, y, float(scale), causal)
 
 
 def _axes(x: Tensor, shape: Shape) -> int:
@@ -71,15 +63,12 @@ def _norm_backward(
     ]
 
 
-def _layer_norm(x: Tensor, shape: Shape, w: Tensor, bias: Tensor, eps: float) -> list[Tensor]:
-    return _norm_forward(x, shape, w, bias, eps, rms=False)
-
-
 def _rms_norm(x: Tensor, shape: Shape, w: Tensor, eps: float) -> list[Tensor]:
     return _norm_forward(x, shape, w, None, eps, rms=True)
 
 
-_MASKED: Functions = {"forward": _masked_forward, "backward": _masked_backward}
+_layer_norm = partial(_norm_forward, rms=False)
+_MASKED: Functions = {"forward": _softmax, "backward": _softmax_backward}
 # `me` is apex's memory_efficient: `x` is then the output. Older versions of apex do not pass it.
 _LAYER_NORM: Functions = {
     "forward_affine": _layer_norm,
@@ -89,16 +78,13 @@ _LAYER_NORM: Functions = {
 }
 _MODULES: dict[str, Functions] = {
     "scaled_upper_triang_masked_softmax_cuda": {
-        "forward": _causal_forward,
-        "backward": _causal_backward,
+        "forward": lambda x, scale: _softmax(x, None, scale, causal=True),
+        "backward": partial(_softmax_backward, causal=True),
     },
     # Callers require their sizes to be multiples of get_batch_per_block.
     "scaled_masked_softmax_cuda": {**_MASKED, "get_batch_per_block": lambda sq, sk, b, np: 1},
     "generic_scaled_masked_softmax_cuda": _MASKED,
-    "scaled_softmax_cuda": {
-        "forward": lambda x, scale: _masked_forward(x, None, scale),
-        "backward": _masked_backward,
-    },
+    "scaled_softmax_cuda": {**_MASKED, "forward": lambda x, scale: _softmax(x, None, scale)},
     "fused_mix_prec_layer_norm_cuda": _LAYER_NORM,
     "fused_layer_norm_cuda": {
         **_LAYER_NORM,

@@ -1,14 +1,12 @@
 """Runs the user's script for a few steps, and leaves the process fit to run it again."""
 
 import argparse
-import contextlib
 import dataclasses
 import gc
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from importlib.abc import MetaPathFinder
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -47,15 +45,20 @@ class _Enough(BaseException):
 def train(start: Callable[[], object], steps: int, sandbox: Sandbox, *, fused: bool) -> Training:
     """`start` runs the script."""
     watcher = _Watcher(steps, sandbox, fused)
-    hooks = {"megatron.arguments": watcher.edit_arguments, "megatron.training": watcher.edit_steps}
-    with _after_import(hooks):
-        try:
-            start()
-        except _Enough:
-            pass
-        except SystemExit as stop:
-            if stop.code:
-                raise
+    # The script's own imports set the moment: it may prepare the process before them.
+    finder = importing.Finder()
+    finder.after_import["megatron.arguments"] = watcher.edit_arguments
+    finder.after_import["megatron.training"] = watcher.edit_steps
+    sys.meta_path.insert(sys.meta_path.index(PathFinder), finder)  # type: ignore[arg-type]
+    try:
+        start()
+    except _Enough:
+        pass
+    except SystemExit as stop:
+        if stop.code:
+            raise
+    finally:
+        sys.meta_path.remove(finder)
     if not watcher.seen.losses:
         raise MegatronKernelsError(
             "the script ended without a training step. It must train through "
@@ -91,7 +94,7 @@ def forget_fork(script: Path) -> None:
             del sys.modules[name]
     record.applied.clear()
     record.refused.clear()
-    originals.forget_watched()
+    originals.watched.clear()
     gc.collect()
 
 
@@ -177,26 +180,3 @@ def _parameters(model: Sequence[torch.nn.Module]) -> dict[str, Tensor]:
 def _sum_of(weight: Tensor) -> float:
     local = getattr(weight, "ds_tensor", weight)  # ZeRO-3 keeps only this slice
     return float(local.detach().flatten()[:4096].cpu().double().sum())
-
-
-@contextlib.contextmanager
-def _after_import(hooks: dict[str, Callable[[ModuleType], None]]) -> Iterator[None]:
-    """The script's own imports set the moment: it may prepare the process before them."""
-
-    class Finder(MetaPathFinder):
-        def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-            spec = PathFinder.find_spec(name, path) if name in hooks else None
-            if spec and spec.loader:
-                setattr(*patching.wrap(spec.loader, "exec_module", execute))
-            return spec
-
-    def execute(original: Callable[[ModuleType], None], module: ModuleType) -> None:
-        original(module)
-        hooks[module.__name__](module)
-
-    finder = Finder()
-    sys.meta_path.insert(sys.meta_path.index(PathFinder), finder)  # type: ignore[arg-type]
-    try:
-        yield
-    finally:
-        sys.meta_path.remove(finder)

@@ -1,0 +1,162 @@
+"""Judges a fused causal attention on this device, forward and backward, against its formula.
+
+Tensors are [sequence, batch, heads, features]. K and V may have fewer heads than Q.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatron_kernels.checks.accuracy import seeded
+
+# Its arguments are Q, K, V, the scale, the dropout rate, a mask and ALiBi's slopes.
+Attend = Callable[..., Tensor]
+Layout = tuple[tuple[int, ...], tuple[int, ...]]  # a shape and its strides
+
+_QUERIES = 32  # at each end of the sequence; only these are compared
+_DROPPED = 2**18  # scores from which the dropout rate is counted
+_RATE_STEP = 2**-8  # flash attention draws one byte for each score
+
+
+class Problem(NamedTuple):
+    """All that decides which kernel serves a call."""
+
+    device: torch.device
+    dtype: torch.dtype
+    layouts: tuple[Layout, ...]  # of Q, K and V
+    rate: float = 0.0  # of dropout
+    masked: bool = False  # by more than the causal rule
+    alibi: bool = False
+
+    @classmethod
+    def of(
+        cls, q: Tensor, k: Tensor, v: Tensor, rate: float, masked: bool = False, alibi: bool = False
+    ) -> "Problem":
+        layouts = (q.shape, q.stride()), (k.shape, k.stride()), (v.shape, v.stride())
+        return cls(q.device, q.dtype, layouts, rate, masked, alibi)
+
+    def __str__(self) -> str:
+        extras = [" and dropout"] * (self.rate > 0) + [" and a mask"] * self.masked
+        extras += [" and ALiBi"] * self.alibi
+        dtype, features = str(self.dtype).removeprefix("torch."), self.layouts[0][0][-1]
+        return f"{self.device.type} and {dtype}, with {features} features a head{''.join(extras)}"
+
+
+class Trial:
+    """Random arguments for a problem, laid out as the model's are."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self._generator = torch.Generator(problem.device).manual_seed(0)
+        self.inputs = [self._random(*layout).requires_grad_() for layout in problem.layouts]
+        length, _, heads, features = self.inputs[0].shape
+        self.scale, self._keys = features**-0.5, torch.arange(length, device=problem.device)
+        # About the steepest and the flattest of ALiBi's.
+        self._rates = [(0.7, 0.004)[head % 2] * problem.alibi for head in range(heads)]
+        self.slopes = tuple(rate / self.scale for rate in self._rates) if problem.alibi else None
+        self.mask = self._hidden(self._keys, self._keys)[None, None] if problem.masked else None
+
+    def fault(self, attend: Attend) -> str | None:
+        """Returns what is wrong with `attend`, as the end of a sentence about it, or None."""
+        with seeded(self.problem.device, 0):
+            if self._stores_scores(attend):
+                return "stores the scores"
+            if fault := self._difference(self.error(attend)):
+                return fault
+            return self._dropout_fault(attend) if self.problem.rate else None
+
+    def error(self, attend: Attend) -> float:
+        """Returns the largest relative error of the result and the gradients, without dropout."""
+        keys = self._keys
+        queries = torch.cat([keys[:_QUERIES], keys[_QUERIES:][-_QUERIES:]])
+        actual = attend(*self.inputs, self.scale, 0.0, self.mask, self.slopes)[queries]
+        q, k, v = self.inputs
+        expected = _weighted(self._probabilities(q[queries], k, queries), v)
+        return self._largest_error(actual, expected, self.inputs)
+
+    def _stores_scores(self, attend: Attend) -> bool:
+        """On XPU, torch may compute its plain formula though that has been forbidden."""
+        length, batch, heads, features = self.inputs[0].shape
+        sizes = []
+
+        def note(saved: Tensor) -> Tensor:
+            if saved.shape[-2:] == (length, length) and saved.requires_grad:
+                sizes.append(saved.numel())
+            return saved.detach()
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved):
+            y = attend(*self.inputs, self.scale, self.problem.rate, self.mask, self.slopes)
+        torch.autograd.grad(y.sum(), self.inputs)
+        # A shorter sequence has scores that could be taken for Q, and are no larger.
+        return length > 2 * features + 16 and batch * heads * length**2 in sizes
+
+    def _dropout_fault(self, attend: Attend) -> str | None:
+        """With the identity for V, the result is the dropped probabilities, which show the mask."""
+        rate, (_, _, heads, features) = self.problem.rate, self.inputs[0].shape
+        length = min(features, len(self._keys))
+        keys = self._keys[:length]
+        batch = math.ceil(_DROPPED / (heads * length**2))
+        shapes = [(length, batch, x.shape[2], features) for x in self.inputs]
+        q, k, v = inputs = [self._random(shape).mul_(0.5).requires_grad_() for shape in shapes]
+        identity = torch.eye(length, features).to(v)[:, None, None].expand_as(v).contiguous()
+        mask = None if self.mask is None else self.mask[..., :length, :length].contiguous()
+
+        def call(values: Tensor) -> Tensor:
+            with seeded(self.problem.device, 1):
+                return attend(q, k, values, self.scale, rate, mask, self.slopes)
+
+        kept = call(identity)[..., :length].permute(1, 2, 0, 3) != 0
+        with torch.no_grad():  # as the first pass of a recomputed layer is
+            if not torch.equal(call(identity)[..., :length].permute(1, 2, 0, 3) != 0, kept):
+                return "drops other scores when it is recomputed"
+            again = [attend(q, k, identity, self.scale, rate, mask, self.slopes) for _ in "ab"]
+            if torch.equal(*again):
+                return "drops the same scores in every call"
+        probabilities = self._probabilities(q, k, keys)
+        visible = probabilities > 1e-3  # a smaller one could round to zero
+        found = 1 - float(kept[visible].float().mean())
+        if abs(found - rate) > _RATE_STEP + 5 * math.sqrt(rate * (1 - rate) / int(visible.sum())):
+            return f"drops {found:.1%} of the scores in place of {rate:.1%}"
+        expected = _weighted(probabilities * kept / (1 - rate), v)
+        return self._difference(self._largest_error(call(v), expected, inputs))
+
+    def _difference(self, error: float) -> str | None:
+        is_close = error <= max(4 * torch.finfo(self.problem.dtype).eps, 0.01)
+        return None if is_close else f"differs from our softmax by {error:.0%}"
+
+    def _random(self, shape: tuple[int, ...], strides: tuple[int, ...] | None = None) -> Tensor:
+        device, dtype = self.problem.device, self.problem.dtype
+        # An expanded axis becomes a real one, since each element needs a gradient of its own.
+        if strides is None or 0 in strides:
+            return torch.randn(shape, generator=self._generator, device=device, dtype=dtype)
+        return torch.empty_strided(shape, strides, device=device, dtype=dtype).copy_(
+            self._random(shape)
+        )
+
+    def _hidden(self, queries: Tensor, keys: Tensor) -> Tensor:
+        future = keys > queries[:, None]
+        return future | (keys < queries[:, None] // 2) if self.problem.masked else future
+
+    def _probabilities(self, q: Tensor, k: Tensor, queries: Tensor) -> Tensor:
+        """Returns [batch, heads, queries, keys] in fp32, for the queries at these positions."""
+        keys, grouped = self._keys[: len(k)], q.float().unflatten(2, (k.shape[2], -1))
+        scores = torch.einsum("qbgnd,kbgd->bgnqk", grouped, k.float()).flatten(1, 2) * self.scale
+        scores = scores + scores.new_tensor(self._rates)[:, None, None] * (keys - queries[:, None])
+        return scores.masked_fill(self._hidden(queries, keys), -torch.inf).softmax(-1)
+
+    def _largest_error(self, actual: Tensor, expected: Tensor, inputs: list[Tensor]) -> float:
+        dy = self._random(actual.shape)
+        both = ((y, *torch.autograd.grad(y, inputs, dy.to(y.dtype))) for y in (actual, expected))
+        errors = [
+            torch.dist(ours.float(), truth.float()) / truth.float().norm().clamp(min=1e-3)
+            for ours, truth in zip(*both, strict=True)
+        ]
+        return float(torch.stack(errors).detach().nan_to_num(torch.inf).max())
+
+
+def _weighted(probabilities: Tensor, v: Tensor) -> Tensor:
+    grouped = probabilities.unflatten(1, (v.shape[2], -1))
+    return torch.einsum("bgnqk,kbgd->qbgnd", grouped, v.float()).flatten(2, 3)
