@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 def _find(path: str, otherwise: Any = None) -> Any:
@@ -92,6 +93,24 @@ foreach_mul = _find("_foreach_mul", _multiply_each)
 foreach_mul_ = _find("_foreach_mul_", _multiply_each_in_place)
 foreach_copy_ = _find("_foreach_copy_", _copy_each)
 foreach_norm = _find("_foreach_norm", _norm_of_each)
+
+
+_attention_choice = _find("_fused_sdp_choice")
+
+
+def choose_attention(kernels: list[str], *args: Any, **kwargs: Any) -> str | None:
+    """Returns which of these kernels, named as in SDPBackend, torch picks for a call of sdpa.
+
+    If torch cannot be asked, that is the first.
+    """
+    if not kernels or _attention_choice is None:
+        return next(iter(kernels), None)
+    backends = {int(getattr(SDPBackend, name)): name for name in kernels}
+    try:
+        with sdpa_kernel([getattr(SDPBackend, name) for name in kernels]):
+            return backends.get(_attention_choice(*args, **kwargs))  # XPU may answer with MATH
+    except (RuntimeError, TypeError):  # none takes it; or, before 2.5, there is no enable_gqa
+        return None
 
 
 # A module's hooks. If torch keeps them elsewhere, every module counts as having one.

@@ -1,14 +1,14 @@
 #!/usr/bin/env bash
 # Installs what the tests need to build for every vendor on a machine with no GPU.
 #
-#   tools/install_toolchains.sh [nvcc] [hip] [sycl] [ocloc] [mpich]      (default: all of them)
+#   tools/install_toolchains.sh [nvcc] [hip] [hip7] [sycl] [ocloc] [mpich]    (default: all of them)
 #
 # Everything goes under $MEGATRON_KERNELS_TOOLCHAINS, where the package looks for it. It needs no
 # root, and running it again does only what is missing. It needs x86-64 Linux and micromamba, mamba
-# or conda; hip and ocloc also need Debian's apt.
+# or conda; hip, hip7 and ocloc also need Debian's apt.
 set -euo pipefail
 
-readonly ALL=(nvcc hip sycl ocloc mpich)
+readonly ALL=(nvcc hip hip7 sycl ocloc mpich)
 read -r root <<< "${MEGATRON_KERNELS_TOOLCHAINS:-}"  # drops stray spaces, as the package does
 root=${root:-${XDG_DATA_HOME:-$HOME/.local/share}/megatron_kernels/toolchains}
 root=$(realpath -m "${root/#\~/"$HOME"}")
@@ -26,7 +26,7 @@ from_conda() {
   "$conda" "$verb" --yes --quiet --prefix "$prefix" --override-channels -c conda-forge "$@"
 }
 
-# Runs apt-get on Debian unstable, with a state of its own: the system's packages are untouched.
+# Runs apt-get on Debian unstable and experimental, with a state of its own, apart from the system's.
 sid_apt() {
   apt-get -qq -o Dir::Etc::SourceList="$scratch/sid.list" -o Dir::Etc::SourceParts=- \
     -o Dir::State="$scratch" -o Dir::State::status=/dev/null -o Dir::Cache="$scratch" \
@@ -35,15 +35,16 @@ sid_apt() {
 
 # from_sid FOLDER PACKAGE...: unpacks packages from the Debian mirror that this machine uses.
 from_sid() {
-  local folder=$1 mirror downloads package
+  local folder=$1 mirror suite downloads package
   shift
   if [[ ! -f $scratch/sid.list ]]; then
     # shellcheck disable=SC2016  # apt expands this, not the shell
     mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p) || true
     [[ $mirror ]] || die "$* must come from Debian: run this on Debian, after apt-get update"
     mkdir -p "$scratch/lists/partial"
-    echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror sid main" \
-      > "$scratch/sid.list"
+    for suite in sid experimental; do  # the second is used only for PACKAGE/experimental
+      echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $suite main"
+    done > "$scratch/sid.list"
     sid_apt update --error-on=any
   fi
   downloads=$(mktemp -d -p "$scratch")
@@ -56,16 +57,29 @@ install_nvcc() {
   from_conda "$root/cuda" cuda-version=13.0 cuda-nvcc-impl cuda-cudart-static
 }
 
+# add_hip_headers PREFIX UNPACKED: conda-forge has none. With them, PREFIX is laid out like a ROCm.
+add_hip_headers() {
+  mkdir -p "$1/include" "$1/share/hip"
+  cp -r "$2/usr/include/hip" "$1/include/"
+  # clang reads the HIP version from this file, and without it assumes one that is too old.
+  sed -En 's/^#define (HIP_VERSION_(MAJOR|MINOR|PATCH)) +([0-9]+).*/\1=\3/p' \
+    "$1/include/hip/hip_version.h" > "$1/share/hip/version"
+}
+
 install_hip() {
   from_conda "$root/rocm" hip-runtime-amd=6.3.3 rocm-device-libs=6.4.3 \
     clangxx=19 clang-tools=19 lld=19 llvm-tools=19
-  # conda-forge has no HIP headers. With these added, the prefix is laid out like a ROCm.
   from_sid "$scratch/hip" libamdhip64-dev
-  cp -r "$scratch/hip/usr/include/hip" "$root/rocm/include/"
-  # clang reads the HIP version from this file, and without it assumes one that is too old.
-  mkdir -p "$root/rocm/share/hip"
-  sed -En 's/^#define (HIP_VERSION_(MAJOR|MINOR|PATCH)) +([0-9]+).*/\1=\3/p' \
-    "$root/rocm/include/hip/hip_version.h" > "$root/rocm/share/hip/version"
+  add_hip_headers "$root/rocm" "$scratch/hip"
+}
+
+# ROCm 7's generation of the compiler, to compile with only. Choose it with ROCM_PATH.
+install_hip7() {
+  from_conda "$root/rocm7" clangxx=22 clang-tools=22 lld=22 llvm-tools=22
+  from_sid "$scratch/hip7" libamdhip64-dev/experimental rocm-device-libs-22/experimental
+  add_hip_headers "$root/rocm7" "$scratch/hip7"
+  mkdir -p "$root/rocm7/amdgcn/bitcode"
+  find "$scratch/hip7" -name '*.bc' -type f -exec cp -t "$root/rocm7/amdgcn/bitcode" {} +
 }
 
 install_sycl() {
@@ -98,7 +112,7 @@ done
 
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
-declare -A folders=([nvcc]=cuda [hip]=rocm [sycl]=sycl [ocloc]=ocloc [mpich]=mpich)
+declare -A folders=([nvcc]=cuda [hip]=rocm [hip7]=rocm7 [sycl]=sycl [ocloc]=ocloc [mpich]=mpich)
 mkdir -p "$root/.installed"
 for component in "${components[@]}"; do
   # The stamp is the recipe itself, written last: an edited or interrupted one is run again.

@@ -52,8 +52,9 @@ _RECIPES = {
 }
 _TOOLS = Path(__file__).resolve().parent
 # By kernel name, first match first. An op that torch runs as plain arithmetic falls under "other".
+# AOTriton's attention kernels, on AMD, are attn_fwd and bwd_….
 _KINDS = {
-    "fused attention": "flash|fmha|sdpa|scaled_dot",
+    "fused attention": "flash|fmha|sdpa|scaled_dot|^attn_fwd|^bwd_(kernel|preprocess|postprocess)",
     "matrix products": "gemm|cutlass|nvjet|cijk|xmma|aten::(add|b|baddb)?mm",
     "cross entropy": "cross_?entropy",
     "softmax": "softmax",

@@ -24,7 +24,11 @@ print(pathlib.Path(spec.origin).parents[1] if spec else "")')
   elif [[ ! $torch_site -ef $site ]]; then
     echo "$torch_site" > "$site/existing-torch.pth"
   fi
-  "$venv/bin/python" -m pip install --quiet --editable "${checkout}[dev]"
+  # With a GPU the kernels run on it, and for a torch that is built for CUDA 13, pip has nvcc.
+  extras=$("$venv/bin/python" -W ignore -c '
+import torch
+print("dev,nvcc" if (torch.version.cuda or "").startswith("13.") else "dev")')
+  "$venv/bin/python" -m pip install --quiet --editable "${checkout}[$extras]"
   cp "$checkout/pyproject.toml" "$venv/installed"
 fi
 

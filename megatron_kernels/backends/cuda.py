@@ -19,6 +19,11 @@ _SHARED_KIB = {
     **{70: 96, 72: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99},
     **{90: 227, 100: 227, 101: 227, 103: 227, 110: 227, 120: 99, 121: 99},
 }
+# The first CUDA that builds for each, as its CUDART_VERSION. Any other needs 11.0, for C++17.
+_FIRST_CUDA = {
+    **{86: 11010, 87: 11040, 89: 11080, 90: 11080, 100: 12080, 101: 12080, 120: 12080},
+    **{103: 12090, 121: 12090, 110: 13000},
+}
 # Unless nvvm and crt are named, pip takes their newest releases, whose output ptxas refuses.
 _WHEELS = ("nvidia-cuda-nvcc", "nvidia-nvvm", "nvidia-cuda-crt", "nvidia-cuda-cccl")
 # The names that TORCH_CUDA_ARCH_LIST accepts.
@@ -125,7 +130,7 @@ class CudaBackend(TorchCudaBackend):
         return (torch.version.cuda or "").partition(".")[0]
 
     def find_compiler(self, target: Target) -> jit.Compiler:
-        nvcc = _find_nvcc()
+        nvcc, *others = _find_nvccs(target)
         # nvcc takes one program, so `ccache g++ -g` comes down to g++.
         programs = [host.which(word) for word in host.cxx() if not word.startswith("-")]
         cxx = [program for program in programs if program][-1]
@@ -135,6 +140,8 @@ class CudaBackend(TorchCudaBackend):
             f"Set CUDA_HOME to a CUDA toolkit that supports {target.arch}, "
             f"and CXX to a host compiler that the toolkit accepts (it is now {cxx})."
         )
+        if others:
+            remedy += f" There is also {' and '.join(str(other.parents[1]) for other in others)}."
         if nvcc.match("nvidia/cu*/bin/nvcc"):
             remedy += f" This nvcc is from pip, where its parts can differ: {_how_to_get_nvcc()}."
         return jit.Compiler(
@@ -156,25 +163,48 @@ class CudaBackend(TorchCudaBackend):
                     )
 
 
-def _find_nvcc() -> Path:
+def _find_nvccs(target: Target) -> list[Path]:
+    """Returns every nvcc that may be used, the best for this GPU first."""
     for setting in ("CUDA_HOME", "CUDA_PATH"):
         if home := settings.path(setting):
             if nvcc := host.first_program([home / "bin/nvcc"]):
-                return nvcc
+                return [nvcc]
             raise BuildError(
                 f"{setting} is {home}, which has no bin/nvcc. Set it to a CUDA toolkit, or unset it"
             )
     major = (torch.version.cuda or "*").partition(".")[0]
-    nvcc = host.first_program([host.which("nvcc"), Path("/usr/local/cuda/bin/nvcc")])
-    nvcc = nvcc or host.first_program(
-        [
-            *host.in_site_packages(f"nvidia/cu{major}/bin/nvcc"),
-            settings.toolchains_folder() / "cuda/bin/nvcc",
-        ]
-    )
-    if nvcc is None:
+    places = [
+        host.which("nvcc"),
+        Path("/usr/local/cuda/bin/nvcc"),
+        *host.in_site_packages(f"nvidia/cu{major}/bin/nvcc"),
+        settings.toolchains_folder() / "cuda/bin/nvcc",
+    ]
+    found: dict[Path, Path] = {}
+    for nvcc in filter(None, (host.first_program([place]) for place in places)):
+        found.setdefault(nvcc.resolve(), nvcc)
+    if not found:
         raise BuildError(f"nvcc was not found. {_how_to_get_nvcc()}")
-    return nvcc
+    nvccs = list(found.values())
+    return sorted(nvccs, key=lambda nvcc: _drawbacks(nvcc, target)) if nvccs[1:] else nvccs
+
+
+def _drawbacks(nvcc: Path, target: Target) -> tuple[bool, bool]:
+    """Says whether it cannot build for this GPU, and whether the driver may be too old for it.
+
+    The version comes from a header, since a warm start runs no subprocess.
+    """
+    root = nvcc.resolve().parents[1]
+    headers = [
+        *root.glob("include/cuda_runtime_api.h"),
+        *root.glob("targets/*/*/cuda_runtime_api.h"),
+    ]
+    found = headers and re.search(rb"#define +CUDART_VERSION +(\d+)", headers[0].read_bytes())
+    if not found:
+        return False, False
+    version, capability = int(found[1]), int(target.arch.removeprefix("sm_"))
+    dropped = version >= 13000 and capability < 75
+    torchs = (torch.version.cuda or "99").partition(".")[0]
+    return dropped or version < _FIRST_CUDA.get(capability, 11000), version // 1000 > int(torchs)
 
 
 def _how_to_get_nvcc() -> str:

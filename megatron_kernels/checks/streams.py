@@ -1,13 +1,13 @@
 """Whether a case keeps to torch's current stream, and can be captured in a graph.
 
 Each check returns what is wrong, or nothing. The kernels use no atomics, so results must be equal
-to the last bit.
+to the last bit. The vendor's matrix products, which linear cross entropy calls, may use them.
 """
 
 import torch
 from torch import Tensor
 
-from megatron_kernels.checks.accuracy import seeded
+from megatron_kernels.checks.accuracy import rounding_floor, row_error, seeded
 from megatron_kernels.checks.cases import Case, trainable
 
 # Some milliseconds of work on a GPU: longer than the host takes to queue both passes.
@@ -45,7 +45,7 @@ def side_stream(case: Case, device: torch.device) -> str:
         with seeded(device, 0):
             actual = run()
     module.synchronize()
-    return "" if _equal(actual, expected) else "on a side stream it gives another result"
+    return "" if _equal(case, actual, expected) else "on a side stream it gives another result"
 
 
 def graph_replay(case: Case, device: torch.device) -> str:
@@ -64,13 +64,16 @@ def graph_replay(case: Case, device: torch.device) -> str:
         expected = run()
     with seeded(device, 0):
         graph.replay()
-        if not _equal(replayed, expected):
+        if not _equal(case, replayed, expected):
             return "a replayed graph gives another result on new values"
         graph.replay()
     if not case.workload.drops:
-        return "" if _equal(replayed, expected) else "a second replay gives another result"
-    return "each replay drops the same elements" if _equal(replayed, expected) else ""
+        return "" if _equal(case, replayed, expected) else "a second replay gives another result"
+    return "each replay drops the same elements" if _equal(case, replayed, expected) else ""
 
 
-def _equal(actual: list[Tensor], expected: list[Tensor]) -> bool:
-    return all(map(torch.equal, actual, expected))
+def _equal(case: Case, actual: list[Tensor], expected: list[Tensor]) -> bool:
+    if case.workload.op != "linear_cross_entropy":
+        return all(map(torch.equal, actual, expected))
+    pairs = zip(actual, expected, strict=True)
+    return all(row_error(a, b.cpu()) <= 4 * rounding_floor(case.dtypes.x) for a, b in pairs)

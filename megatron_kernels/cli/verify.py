@@ -3,26 +3,32 @@
   megatron-kernels verify pretrain_gpt.py ARGUMENTS
   srun megatron-kernels verify pretrain_gpt.py ARGUMENTS       (or any launcher, as for `run`)
 
-It takes a few steps twice, with dropout off: as `run` would, and with none of our kernels. It
-compares the losses and the gradients, and saves and logs nothing. The exit status is 0 or 1.
+It takes a few steps as `run` would, the same steps with none of our kernels, and one in fp32. It
+compares the losses, the gradients and the dropout, and saves and logs nothing. The exit status is
+0 if they agree, 1 if they do not, and 3 if they could not be compared.
 """
 
 import argparse
 import contextlib
 import dataclasses
 import os
+import shlex
 import sys
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
 import torch.distributed as dist
 
+from megatron_kernels import messages
 from megatron_kernels.cli import output
 from megatron_kernels.cli import run as run_command
-from megatron_kernels.errors import SettingError
+from megatron_kernels.errors import MegatronKernelsError, SettingError
+from megatron_kernels.megatron.stand_ins import extensions
 from megatron_kernels.megatron.verify import Report, verify
 
+AGREE, DISAGREE, NOT_COMPARED = 0, 1, 3
 _SHOWN = 5  # parameters
 
 
@@ -32,6 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=int,
         default=4,
         help="steps of each run; the first is not timed (default: 4)",
+    )
+    parser.add_argument(
+        "--no-fp32", action="store_true", help="leave out the fp32 run, and compare the other two"
     )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     run_command.add_arguments(parser)
@@ -44,15 +53,39 @@ def run(args: argparse.Namespace) -> int:
     if script is None:
         raise SettingError("name the script, as in `megatron-kernels verify pretrain_gpt.py`")
     with _stdout_to_stderr() as real_stdout:
-        report = verify(lambda: run_command.run(args), Path(script), args.steps)
+        try:
+            report = verify(
+                lambda: run_command.run(args), Path(script), args.steps, not args.no_fp32
+            )
+        except SettingError:
+            raise
+        except (Exception, SystemExit) as error:
+            if not isinstance(error, MegatronKernelsError):
+                messages.say(traceback.format_exc())
+            cause = error if isinstance(error, MegatronKernelsError) else repr(error)
+            messages.say(f"megatron-kernels: error: verify could not compare: {cause}\n")
+            return NOT_COMPARED
         if dist.get_rank() == 0:
+            command = _command_without(args, report.at_fault) if report.at_fault else None
             with contextlib.redirect_stdout(real_stdout):
                 if args.json:
-                    output.print_json({"passed": not report.failures, **dataclasses.asdict(report)})
+                    verdict = {"passed": not report.failures, "command": command}
+                    output.print_json({**verdict, **dataclasses.asdict(report)})
                 else:
-                    print(_format(report))
+                    print(_format(report, command))
     dist.barrier()  # a launcher ends every rank as soon as one fails
-    return 1 if report.failures else 0
+    if not report.comparable:
+        return NOT_COMPARED
+    return DISAGREE if report.failures else AGREE
+
+
+def _command_without(args: argparse.Namespace, fusions: list[str]) -> str:
+    words = ["megatron-kernels", "run"]
+    words += ["--attention=sdpa"] * (args.attention == "sdpa" and "sdpa" not in fusions)
+    words += [f"--workers={args.workers}"] * bool(args.workers)
+    for option in ("enable", "trust", "disable"):
+        words += [f"--{option}={names}" for names in getattr(args, option)]
+    return shlex.join([*words, f"--disable={extensions.names_to_disable(fusions)}", *args.script])
 
 
 @contextlib.contextmanager
@@ -64,7 +97,7 @@ def _stdout_to_stderr() -> Iterator[TextIO]:
         yield real_stdout
 
 
-def _format(report: Report) -> str:
+def _format(report: Report, command: str | None) -> str:
     bounds = report.bounds
     title = f"{report.device}, {output.plural(report.ranks, 'rank')}, {report.dtype}"
     losses = output.table(
@@ -80,10 +113,10 @@ def _format(report: Report) -> str:
             f"{norm.difference:.3%} apart, of {bounds.norm:.3%} allowed."
         )
     gradients = output.table(
-        ["gradient", "rank", "difference", "bound", "scale", "bound"],
+        ["gradient", "rank", "unfused", "fused", "bound", "scale", "bound"],
         (
-            [p.name, p.rank]
-            + [f"{x:.3%}" for x in (p.difference, bounds.difference, p.scale, p.scale_bound)]
+            [p.name, p.rank, "" if p.unfused_difference is None else f"{p.unfused_difference:.3%}"]
+            + [f"{x:.3%}" for x in (p.difference, p.difference_bound, p.scale, p.scale_bound)]
             for p in report.parameters[:_SHOWN]
         ),
     )
@@ -96,8 +129,18 @@ def _format(report: Report) -> str:
             ["launches of our kernels", *(run.launches for run in runs)],
         ],
     )
-    count = f"{report.beyond_bound} of {report.compared} gradients are beyond a bound. The worst:"
-    verdict = "\n".join(f"FAILED: {failure}" for failure in report.failures) or "PASSED"
+    count = (
+        f"{report.beyond_bound} of {report.compared} gradients are beyond a bound. "
+        f"The worst, by their distance from the {report.reference} run:"
+    )
+    word = "FAILED" if report.comparable else "NOT COMPARED"
+    verdicts = [f"{word}: {failure}" for failure in report.failures] or ["PASSED"]
+    verdict = "\n".join([*report.notes, *verdicts])
+    if command:
+        verdict += f"\nAt fault: {', '.join(report.at_fault)}. It passes without, so train with:\n"
+        verdict += f"  {command}"
+    elif report.failures and report.comparable:
+        verdict += "\nNo fusion is at fault: it fails with all of them switched off, too."
     if not report.fused.launches:
         verdict += "\nNone of our kernels ran, so this says nothing of them."
     parts = f"{title}, backend {report.backend}", losses, f"{count}\n{gradients}", costs, verdict

@@ -24,7 +24,8 @@ _PARTS = (softmax, model, flash, core, stand_ins, fixes, startup, dry_run)
 _PATCHES: list[Patch | StandIn] = [patch for part in _PARTS for patch in part.PATCHES]
 # A fusion across two layers could be seen from between them, so this name has no patch.
 _RETIRED = "next-norm"
-NAMES = tuple(dict.fromkeys([*choices.FUSIONS, _RETIRED, *(patch.name for patch in _PATCHES)]))
+_KERNELS = (*choices.FUSIONS, _RETIRED, stand_ins.extensions.OUR_KERNELS)
+NAMES = tuple(dict.fromkeys([*_KERNELS, *(patch.name for patch in _PATCHES)]))
 OPT_IN = (*choices.OPT_IN, "rope-angles", "fp32-positions", "adamw-on-resume")
 
 _finder = importing.Finder()
@@ -44,7 +45,7 @@ def install(
     enabled = record.enabled | _names(enable, ENABLE, OPT_IN)
     trusted = record.trusted | _names(trust, TRUST, NAMES)
     if ALL_KERNELS in disabled:
-        disabled |= choices.FUSIONS.keys() - choices.NOT_OUR_KERNELS
+        disabled |= set(_KERNELS).difference(choices.NOT_OUR_KERNELS)
     installed = _finder in sys.meta_path
     asked = disabled, enabled, trusted
     if installed and asked == (record.disabled, record.enabled, record.trusted):

@@ -89,12 +89,11 @@ def _sdpa_obstacle(job: Job) -> str | None:
         return core.NOT_CAUSAL
     if job.positions == "alibi" and not core.has_exact_alibi(job.dtype):
         return core.ROUNDED_ALIBI
-    problem = attention_problem(job)._replace(masked=job.has_documents)
-    return _UNTRIED if job.ahead else sdpa.examine(problem).obstacle
+    return _UNTRIED if job.ahead else sdpa.examine(_attention_problem(job)).obstacle
 
 
 def _flash_obstacle(job: Job) -> str | None:
-    obstacle = _UNTRIED if job.ahead else flash.verdict(attention_problem(job)).obstacle
+    obstacle = _UNTRIED if job.ahead else flash.verdict(_attention_problem(job)).obstacle
     return obstacle and f"{obstacle}, so {flash.flag(job)} stores the scores"
 
 
@@ -102,7 +101,12 @@ def _drops_attention(job: Job) -> bool:
     return job.args.attention_dropout > 0 and not job.option("use_flash_attn_triton")
 
 
-def attention_problem(job: Job) -> Problem:
+def attention_kernel(job: Job) -> str | None:
+    is_fused = uses(job, "sdpa") or uses(job, "flash-sdpa")
+    return sdpa.examine(_attention_problem(job)).kernel.lower() if is_fused else None
+
+
+def _attention_problem(job: Job) -> Problem:
     """Q, K and V are views of one projection. Any other call is tried when the model makes it."""
     args, rate = job.args, job.args.attention_dropout * _drops_attention(job)
     ranks = args.tensor_model_parallel_size * job.option("ds_sequence_parallel_size", 1)
@@ -111,7 +115,8 @@ def attention_problem(job: Job) -> Problem:
     shape = args.seq_length, args.micro_batch_size, max(groups // ranks, 1), heads + 2
     mixed = torch.empty(*shape, args.kv_channels, dtype=job.dtype, device="meta")
     q, k, v = (x.flatten(2, 3) for x in mixed.split([heads, 1, 1], 3))
-    return Problem.of(q, k, v, rate, alibi=job.positions == "alibi")._replace(device=job.device)
+    masked = job.has_documents and not flash.flag(job)
+    return Problem.of(q, k, v, rate, masked, job.positions == "alibi")._replace(device=job.device)
 
 
 FUSIONS = {

@@ -21,13 +21,19 @@ _TENSORS = (torch.nn.Parameter, torch.Tensor)
 # For the summary: why a patch has stepped back from a module, and from a replaced function.
 left_alone: "weakref.WeakKeyDictionary[Any, dict[str, str]]" = weakref.WeakKeyDictionary()
 replaced_code: dict[str, str] = {}
-_vouched: set[type] = set()
+_vouched: "weakref.WeakSet[type]" = weakref.WeakSet()
 
 
 def vouch_for(cls: type) -> None:
     """Makes a class known that is not the fork's, and so has no fingerprint."""
     _vouched.add(cls)
     originals.remember(cls)
+
+
+def forget_fork() -> None:
+    """Lets go of the fork's modules, and of the tensors in them, before it is imported anew."""
+    originals.forget()
+    _study.cache_clear()
 
 
 def holds(patch: str) -> bool:

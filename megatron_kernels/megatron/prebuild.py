@@ -1,4 +1,4 @@
-"""The calls of our ops that a job will make, on a few rows, so as to compile them all at once.
+"""The calls of our ops that a job will make, on a few rows, to compile and to check them.
 
 Only a tensor's width and dtype choose its kernel. Anything else compiles on first use.
 """
@@ -32,13 +32,22 @@ class Phase:
     training: bool
     other_lengths: Sequence[int] = ()  # of sequences, beside those in the arguments
 
-    def tensor(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        dtype = dtype or self.job.dtype
-        trains = dtype.is_floating_point
-        return torch.empty(shape, dtype=dtype, device=self.job.device, requires_grad=trains)
+    def __post_init__(self) -> None:
+        self._generator = torch.Generator(self.job.device).manual_seed(0)
 
-    def rows(self, width: int, dtype: torch.dtype | None = None) -> Tensor:
-        return self.tensor(_ROWS, 2, width, dtype=dtype)
+    def uniform(self, *shape: int) -> Tensor:
+        return torch.rand(shape, generator=self._generator, device=self.job.device)
+
+    def tensor(self, *shape: int, dtype: torch.dtype | None = None, spread: float = 1) -> Tensor:
+        """Returns values around one, which suit a norm's weight too."""
+        values = 1 + spread * (self.uniform(*shape) - 0.5)
+        return values.to(dtype or self.job.dtype).requires_grad_()
+
+    def rows(self, *widths: int, dtype: torch.dtype | None = None) -> Tensor:
+        return self.tensor(_ROWS, 2, *widths, dtype=dtype, spread=8)
+
+    def words(self, count: int) -> Tensor:
+        return (self.uniform(_ROWS, 2) * count).long().clamp(max=count - 1)
 
     def bias(self, width: int) -> Tensor | None:
         return self.tensor(width) if self.job.option("add_bias_linear", True) else None
@@ -60,9 +69,11 @@ def _softmax(job: Job, phase: Phase) -> Calls:
     lengths = {job.option(f"{part}seq_length", None) for part in ("", "encoder_", "decoder_")}
     for keys in filter(None, {*lengths, *phase.other_lengths}):
         for masked, causal in maskings:
-            mask = phase.tensor(1, 1, _ROWS, keys, dtype=torch.bool) if masked else None
-            call = partial(mk.scaled_masked_softmax, phase.tensor(1, 2, _ROWS, keys), mask)
-            yield partial(call, causal=causal, dropout_p=rate)
+            mask = phase.uniform(2, 1, _ROWS, keys) < 0.25 if masked else None
+            call = partial(
+                mk.scaled_masked_softmax, phase.tensor(2, 2, _ROWS, keys, spread=8), mask
+            )
+            yield partial(call, scale=0.5, causal=causal, dropout_p=rate)
 
 
 def _ways_to_save(job: Job, asked: bool) -> set[bool]:
@@ -80,7 +91,7 @@ def _norm(job: Job, phase: Phase) -> Calls:
     # The norms of an embedding or of BERT's head are outside the residual stream.
     outside = job.option("embed_layernorm") or other_model or job.ahead
     for dtype in {phase.residual_dtype, job.dtype if outside else phase.residual_dtype}:
-        terms = phase.rows(hidden, dtype), hidden, phase.tensor(hidden)
+        terms = phase.rows(hidden, dtype=dtype), hidden, phase.tensor(hidden)
         if is_rms:
             yield partial(mk.rms_norm, *terms, out_dtype=job.dtype)
         if not is_rms or other_model or job.ahead:
@@ -95,12 +106,15 @@ def _gelu(job: Job, phase: Phase) -> Calls:
 
 def _glu(job: Job, phase: Phase) -> Calls:
     width, activation = 2 * phase.share(job.args.ffn_hidden_size), mlp.GATES[job.glu or ""][1]
-    yield partial(mk.gated_activation, phase.rows(width), phase.bias(width), activation=activation)
+    gate = "first" if job.option("swiglu") else "second"
+    yield partial(
+        mk.gated_activation, phase.rows(width), phase.bias(width), activation=activation, gate=gate
+    )
 
 
 def _sum_terms(job: Job, phase: Phase) -> tuple[Any, ...]:
     hidden = job.args.hidden_size
-    residual = phase.rows(hidden, phase.residual_dtype)
+    residual = phase.rows(hidden, dtype=phase.residual_dtype)
     return phase.rows(hidden), phase.bias(hidden), residual, job.args.hidden_dropout, phase.training
 
 
@@ -126,14 +140,16 @@ def _loss(job: Job, phase: Phase) -> Calls:
         dtypes = {job.dtype, torch.float32}
     elif choices.uses(job, "linear-cross-entropy"):
         return
-    words, target = phase.share(job.args.padded_vocab_size), phase.rows(1, torch.long)[..., 0]
+    words = phase.share(job.args.padded_vocab_size)
     for dtype in dtypes:
-        yield partial(mk.vocab_parallel_cross_entropy, phase.rows(words, dtype), target)
+        logits = phase.rows(words, dtype=dtype)
+        yield partial(mk.vocab_parallel_cross_entropy, logits, phase.words(words))
 
 
 def _linear_loss(job: Job, phase: Phase) -> Calls:
-    weight = phase.tensor(phase.share(job.args.padded_vocab_size), 8)
-    yield partial(mk.linear_cross_entropy, phase.rows(8), weight, phase.rows(1, torch.long)[..., 0])
+    words = phase.share(job.args.padded_vocab_size)
+    weight = (phase.uniform(words, 8) - 0.5).to(job.dtype).requires_grad_()
+    yield partial(mk.linear_cross_entropy, phase.rows(8), weight, phase.words(words))
 
 
 def _rotary(job: Job, phase: Phase) -> Calls:
@@ -143,12 +159,16 @@ def _rotary(job: Job, phase: Phase) -> Calls:
     together = from_tables or choices.uses(job, "qkv")
     # BigScience's fp16 tables have the dtype that DeepSpeed leaves their frequencies in.
     wide = from_tables and job.dtype == torch.float16
+    # In the model, too, Q and K are views of one projection.
+    q, k, _ = (x.detach().requires_grad_() for x in phase.rows(2, 3, features).unbind(3))
     for dtype in {job.dtype, torch.float32 if wide else job.dtype}:
-        tables = [phase.tensor(_ROWS, 1, rotated + rotated % 2, dtype=dtype).detach() for _ in "cs"]
+        tables = [
+            phase.tensor(_ROWS, 1, 1, rotated + rotated % 2, dtype=dtype).detach() for _ in "cs"
+        ]
         if together:
-            yield partial(mk.rotary_embedding_qk, *map(phase.rows, [features] * 2), *tables)
+            yield partial(mk.rotary_embedding_qk, q, k, *tables)
         if not together or job.ahead:
-            yield partial(mk.rotary_embedding, phase.rows(features), *tables)
+            yield partial(mk.rotary_embedding, q, *tables)
 
 
 _CALLS: dict[str, Callable[[Job, Phase], Calls]] = {
@@ -171,9 +191,8 @@ def calls(phase: Phase) -> Iterator[tuple[str, partial[Any]]]:
     job = phase.job
     if not phase.training:  # torch may have fused attention without dropout, and none with it
         job = dataclasses.replace(job, args=Namespace(**vars(job.args) | {"attention_dropout": 0}))
-    by_extension = extensions.still_run() if job.ahead else []
     for name, make in _CALLS.items():
-        if choices.uses(job, name) or name in by_extension:
+        if choices.uses(job, name) or name in extensions.still_run():
             yield from ((name, call) for call in make(job, phase))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from megatron_kernels.megatron import forks, patching, prebuild, summary
+from megatron_kernels.megatron import forks, patching, prebuild, startup_check, summary
 from megatron_kernels.megatron.job import Job, Kind
 from megatron_kernels.megatron.patching import Edit, Patch, record
 from megatron_kernels.megatron.patching.patches import is_first_rank
@@ -51,6 +51,8 @@ def _get_model(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         summary.announce(job, chunks, speaks)
     if "build" in record.applied:
         prebuild.build(job)
+    if startup_check.NAME in record.applied:
+        startup_check.check(job)
     return chunks
 
 
@@ -76,6 +78,7 @@ def _warn_if_unknown(_: ModuleType) -> list[Edit]:
 PATCHES = (
     Patch.wrapping("build", "megatron.fused_kernels", "load", lambda theirs, args: None),
     Patch.wrapping("build", "megatron.training", "get_model", _get_model),
+    Patch.wrapping(startup_check.NAME, "megatron.training", "get_model", _get_model),
     Patch.wrapping("startup", "megatron.training", "get_model", _get_model),
     Patch.wrapping("startup", "megatron.training", "train_step", _train_step),
     Patch("startup", "megatron.initialize", _plan_no_limits),

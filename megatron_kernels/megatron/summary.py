@@ -51,6 +51,8 @@ def _lines(job: Job | None) -> Lines:
     yield "fork", forks.name()
     yield "fused", ", ".join(name for name, why in reasons.items() if why is None) or "nothing"
     yield "fixes", ", ".join(sorted(record.applied - choices.FUSIONS.keys())) or "none"
+    if job and (kernel := choices.attention_kernel(job)):
+        yield "attention", kernel
     if record.trusted:
         yield "trusted", ", ".join(sorted(record.trusted))
     yield from (("not used", f"{name}: {why}") for name, why in reasons.items() if why)

@@ -110,6 +110,32 @@ def test_nvcc_in_order_of_preference(monkeypatch, tmp_path, torch_build):
 
 
 @pytest.mark.parametrize(
+    ("on_path", "arch", "chosen"),
+    [
+        (11050, "sm_90", "site-packages/nvidia/cu13"),
+        (12040, "sm_100", "site-packages/nvidia/cu13"),
+        (14000, "sm_90", "site-packages/nvidia/cu13"),  # newer than the driver need be
+        (12040, "sm_90", ""),
+        (14000, "sm_70", "toolchains/cuda"),
+    ],
+)
+def test_of_several_nvccs_one_that_suits_the_gpu_is_taken(
+    tmp_path, torch_build, on_path, arch, chosen
+):
+    torch_build(cuda="13.0")
+    program(tmp_path / "bin/g++")
+    versions = {"": on_path, "site-packages/nvidia/cu13": 13000, "toolchains/cuda": 11000}
+    for root, version in versions.items():
+        program(tmp_path / root / "bin/nvcc")
+        header = program(tmp_path / root / "include/cuda_runtime_api.h")
+        header.write_text(f"#define CUDART_VERSION  {version}\n")
+    backend = get_backend("cuda")
+    found = backend.find_compiler(backend.build_targets([arch])[0])
+    assert found.command[0] == str(tmp_path / chosen / "bin/nvcc")
+    assert all(str(tmp_path / root) in found.remedy for root in versions if root != chosen)
+
+
+@pytest.mark.parametrize(
     ("typed", "words", "for_nvcc"),
     [
         ("", ["bin/g++"], "bin/g++"),

@@ -39,5 +39,5 @@ def test_a_failed_install_is_run_again_and_a_finished_one_is_not(install, tmp_pa
 def test_an_unknown_component_gets_the_list(install, awkward):
     result = install("rocm")
     assert result.returncode == 1
-    assert b"choose from nvcc hip sycl ocloc mpich" in result.stderr
+    assert b"choose from nvcc hip hip7 sycl ocloc mpich" in result.stderr
     assert not (awkward / "tools").exists()

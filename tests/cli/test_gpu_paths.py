@@ -89,6 +89,12 @@ def test_a_graph_that_missed_a_kernel_or_froze_its_seed_fails(graphs):
     assert "drops the same" in streams.graph_replay(small("bias_dropout_add"), CPU)
 
 
+@pytest.mark.parametrize(("name", "fails"), [("linear_cross_entropy", 0), ("cross_entropy", 1)])
+def test_only_the_vendors_products_may_differ_in_their_last_bits(graphs, name, fails):
+    graphs.replay = lambda run: [x * (1 + 2**-22) for x in run()]
+    assert bool(streams.graph_replay(small(name), CPU)) == fails
+
+
 def test_a_kernel_that_overtakes_its_stream_fails(graphs, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "copy_", lambda self, _: self)  # still in the queue
     monkeypatch.setattr(Case, "forward", lambda _, inputs: (inputs["x"] * inputs["bias"],))

@@ -221,7 +221,8 @@ def test_bench_reports_every_op_both_ways_and_plots(run, tmp_path):
 
 def test_an_svg_plot_needs_no_matplotlib(run, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "megatron_kernels.bench.plot", None)
-    bench = ["bench", "--backend", "torch", "--ops", "swiglu", "--width", "63,64", "--plot"]
+    bench = ["bench", "--backend", "torch", "--ops", "swiglu", "--width", "63,64"]
+    bench += ["--peers", "eager", "--plot"]  # a GPU would add torch.compile
     assert "needs matplotlib" in run(*bench, tmp_path / "bench.pdf", status=2)
     run(*bench, tmp_path / "bench.SVG")
     points = ElementTree.parse(tmp_path / "bench.SVG").findall("{*}g/{*}circle")

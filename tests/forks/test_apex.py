@@ -170,6 +170,15 @@ def test_what_apex_lacks_is_supplied(mock, files):
     assert importlib.import_module("apex.normalization").MixedFusedRMSNorm
 
 
+@pytest.mark.parametrize("built", [False, True])
+def test_rocms_apex_is_used_only_if_it_is_built(mock, built):
+    listed = f"version='1.11.0'\ninstalled_ops={{'amp_C': {built}, 'syncbn': True}}\n"
+    files = {"amp_C.py": "mark = 'real'", "apex/git_version_info_installed.py": listed}
+    mock.write({**UNBUILT_APEX, **files})
+    user = mock.load("apex", "megatron.user", USES_APEX)
+    assert (user.Adam == "real", hasattr(user.amp_C, "mark")) == (built, built)
+
+
 def test_a_whole_apex_is_left_alone(mock):
     mock.write({**UNBUILT_APEX, "amp_C.py": "mark = 'real'"})
     user = mock.load("apex", "megatron.optimizer.distrib_optimizer", USES_APEX)

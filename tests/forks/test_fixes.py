@@ -48,10 +48,12 @@ def test_dataset_helper_is_imported_before_it_is_built(mock):
 
 
 def test_extension_lock(mock):
-    from torch.utils import cpp_extension, file_baton
+    from torch.utils import cpp_extension
 
+    before = vars(cpp_extension).get("FileBaton")  # from 2.14 on, torch has a lock that ends
     mock.load("extension-lock", cpp_extension.__name__)
-    assert cpp_extension.FileBaton is not file_baton.FileBaton
+    after = vars(cpp_extension).get("FileBaton")
+    assert after is None if before is None else after.__bases__ == (before,)
 
 
 def test_torch_six_and_numpy_float(mock):

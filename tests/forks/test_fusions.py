@@ -101,7 +101,8 @@ def test_recomputation_under_tensor_parallelism_repeats_sdpas_dropout(fork):
     (turku.workspace.folder / "any_sdpa.py").write_text(
         "import contextlib, runpy\n"
         "from megatron_kernels.megatron.attention import sdpa\n"
-        "sdpa._without_plain_formula = contextlib.nullcontext\n"
+        "sdpa.sdpa_kernel = contextlib.nullcontext\n"
+        "sdpa.torch_private._attention_choice = None\n"
         "runpy.run_path('pretrain_gpt.py', run_name='__main__')\n"
     )
     job = {"options": EVERYTHING, "ranks": 2, "script": "any_sdpa.py"}

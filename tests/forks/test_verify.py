@@ -39,6 +39,20 @@ USERS = {
     "rotary_embedding_qk": ("bigscience", "--position-embedding-type=rotary", ""),
     "gated_activation": ("deepspeedai", LLAMA, ""),
 }
+FUSIONS = {
+    **dict.fromkeys(("layer_norm", "rms_norm"), "norm"),
+    **{f"bias_dropout_add_{norm}_norm": "dropout-add-norm" for norm in ("layer", "rms")},
+    **dict.fromkeys(("rotary_embedding", "rotary_embedding_qk"), "rotary"),
+    "scaled_masked_softmax": "softmax",
+    "bias_gelu": "bias-gelu",
+    "bias_dropout_add": "dropout-add",
+    "vocab_parallel_cross_entropy": "cross-entropy",
+    "linear_cross_entropy": "linear-cross-entropy",
+    "attend": "sdpa",
+    "split": "qkv",
+    "linear": "linear-bias",
+    "gated_activation": "swiglu",
+}
 
 
 def verify(checkout, arguments="", options="", ranks=1, backend="torch", **environment):
@@ -65,12 +79,15 @@ def test_it_finds_an_error_of_3_percent_in_each_op_through_the_noise_of_bf16(tmp
         text, _, status = printed.rpartition("status ")
         assert text.strip(), done.stderr[-3000:]
         expected = ["gradients differ beyond their bounds"] if case["op"] else []
-        if (json.loads(text)["failures"][-1:], int(status)) != (expected, len(expected)):
-            misjudged.append((case["op"], case["direction"], json.loads(text)["parameters"][0]))
+        report = json.loads(text)
+        assert report["reference"] == "fp32"
+        found = report["failures"][-1:], int(status), report["at_fault"]
+        if found != (expected, len(expected), [FUSIONS[case["op"]]] if case["op"] else []):
+            misjudged.append((case["op"], case["direction"], found, report["parameters"][0]))
     assert not misjudged, "\n".join(map(str, misjudged))
 
 
-def test_it_passes_the_kernels_on_two_ranks_with_dropout_off(tmp_path):
+def test_it_passes_the_kernels_and_their_dropout_on_two_ranks(tmp_path):
     arguments = "--deepspeed --train-iters=9 --attention-dropout=0.1 --hidden-dropout=0.1"
     done = verify(Miniature("deepspeedai", tmp_path), arguments, "--json --steps=3", 2, BACKEND)
     assert done.returncode == 0, done.stderr
@@ -78,7 +95,119 @@ def test_it_passes_the_kernels_on_two_ranks_with_dropout_off(tmp_path):
     assert (report["passed"], report["ranks"], report["backend"]) == (True, 2, BACKEND)
     assert report["unfused"]["launches"] == 0 < report["fused"]["launches"]
     assert len(report["steps"]) == 3
-    assert report["compared"] > 40
+    assert report["compared"] > 40 and report["notes"] == []
+
+
+def test_a_wrong_kernel_is_named_with_a_command_that_trains_without_it(tmp_path):
+    checkout = Miniature("bigscience", tmp_path)
+    planted = "import megatron_kernels as mk\nnorm = mk.layer_norm\n"
+    planted += "mk.layer_norm = lambda *args, **options: 1.1 * norm(*args, **options)\n"
+    (tmp_path / "fault.py").write_text(planted)
+    script = tmp_path / "pretrain_gpt.py"
+    script.write_text(f"import fault\n{script.read_text()}")
+    done = verify(checkout, "--bf16", "--enable=fp32-positions")
+    assert done.returncode == 1 and "At fault: norm." in done.stdout
+    options = "--enable=fp32-positions --disable=norm,extension-kernels"
+    assert f"  megatron-kernels run {options} {script} --bf16\n" in done.stdout
+    assert verify(checkout, "--bf16", options).returncode == 0
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        ("output.float()", "30 * (output.float() / 30).tanh()"),
+        (
+            "    return (losses.T",
+            "    losses = losses + 1e-4 * output.float().logsumexp(-1) ** 2\n    return (losses.T",
+        ),
+    ],
+    ids=["soft cap", "z-loss"],
+)
+def test_it_fails_an_edit_that_a_trusted_patch_drops(edit, tmp_path):
+    checkout = Miniature("deepspeedai", tmp_path)
+    job = "--bf16 --deepspeed", "--json --trust=half-logits"
+    assert verify(checkout, *job).returncode == 0
+    checkout.edit("model/gpt_model.py", *edit)
+    done = verify(checkout, *job)
+    assert (done.returncode, json.loads(done.stdout)["at_fault"]) == (1, ["half-logits"])
+
+
+PLANTED_DROPOUT = """
+import contextlib, torch, megatron_kernels as mk
+from megatron_kernels.megatron.attention import core
+from megatron_kernels.runtime import dropout
+"""
+
+
+@pytest.mark.parametrize(
+    ("fault", "says", "ranks"),
+    [
+        ("", None, 2),
+        ("core._rate = lambda owner: owner.attention_dropout.p / 2", "not at its rate", 1),
+        ("dropout._keep_scale = lambda p: 1.0", "scales the rest wrongly", 1),
+        ("dropout._threshold = lambda p: int(p * 2**15)", "another share than its rate", 1),
+        (
+            "own = torch.Generator()\n"
+            "dropout.draw_seed = lambda _, p, __: "
+            "torch.randint(9**9, (2,), generator=own) if p else None",
+            "as in recomputation",
+            1,
+        ),
+        ("core.dropout_seed = lambda *_: contextlib.nullcontext()", "between the ranks", 2),
+    ],
+    ids=["sound", "half the rate", "no scale", "another share", "own generator", "one seed"],
+)
+def test_it_checks_dropout(fault, says, ranks, tmp_path):
+    checkout, script = Miniature("deepspeedai", tmp_path), tmp_path / "pretrain_gpt.py"
+    script.write_text(f"{PLANTED_DROPOUT}{fault}\n{script.read_text()}")
+    arguments = "--train-iters=2 --attention-dropout=0.2 --hidden-dropout=0.2 --num-layers=1 "
+    arguments += (
+        "--tensor-model-parallel-size=2" if ranks > 1 else "--recompute-granularity=selective"
+    )
+    done = verify(checkout, arguments, "--json --steps=1", ranks)
+    report = json.loads(done.stdout)
+    assert [says in failure for failure in report["failures"]] == [True] * bool(says), report
+    assert report["notes"] == []
+
+
+def test_it_watches_the_dropout_of_fused_attention(tmp_path):
+    checkout = Miniature("bigscience", tmp_path)
+    arguments = "--train-iters=2 --attention-dropout=0.2 --position-embedding-type=alibi"
+    done = verify(checkout, arguments, "--steps=1 --attention=sdpa", MINI_SAME_MASKS=1)
+    assert done.returncode == 0 and "attention flash_attention" in done.stderr
+    assert "Dropout was not checked" not in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("edit", "says"),
+    [
+        ("torch.empty(2**60 * (not get_args().bf16))", "it would not fit in memory"),
+        ("get_args().bf16 or next(data_iterator)", "it is far from the unfused run"),
+    ],
+)
+def test_without_a_usable_fp32_run_it_says_so_and_compares_the_other_two(edit, says, tmp_path):
+    checkout = Miniature("deepspeedai", tmp_path)
+    checkout.edit("training.py", "optimizer.zero_grad()", f"optimizer.zero_grad(); {edit}")
+    report = json.loads(verify(checkout, "--bf16", "--json").stdout)
+    assert (report["passed"], report["reference"]) == (True, "unfused")
+    assert says in report["notes"][0]
+
+
+def test_it_finds_the_loss_scale_of_fp16(tmp_path):
+    checkout = Miniature("deepspeedai", tmp_path)
+    scaled = "(loss * 64 ** get_args().fp16).backward()"
+    checkout.edit("training.py", "loss.backward()", scaled)
+    report = json.loads(verify(checkout, "--fp16", "--json").stdout)
+    assert (report["passed"], report["reference"]) == (True, "fp32")
+
+
+@pytest.mark.parametrize("script", ["1 / 0", "raise SystemExit(1)"])
+def test_a_crash_is_no_verdict(script, tmp_path):
+    (tmp_path / "script.py").write_text(script)
+    command = [sys.executable, "-m", "megatron_kernels", "verify", tmp_path / "script.py"]
+    done = launching.finish(launching.start(command, launching.environment()))
+    assert (done.returncode, done.stdout) == (3, "")
+    assert "Traceback" in done.stderr and "could not compare" in done.stderr
 
 
 def test_a_failure_is_a_table_that_names_the_parameters(tmp_path):
@@ -106,7 +235,7 @@ def test_it_says_what_to_shrink_if_the_unfused_model_does_not_fit(tmp_path):
     too_large = "torch.empty(2**60 * (not get_args().masked_softmax_fusion))"
     checkout.edit("training.py", "optimizer.zero_grad()", too_large)
     done = verify(checkout)
-    assert (done.returncode, done.stdout) == (1, "")
+    assert (done.returncode, done.stdout) == (3, "")
     assert "the unfused model does not fit" in done.stderr
     assert "--micro-batch-size" in done.stderr
 
@@ -115,7 +244,7 @@ def test_a_script_that_takes_no_step_does_not_pass(tmp_path):
     (tmp_path / "idle.py").write_text("raise SystemExit")
     command = [sys.executable, "-m", "megatron_kernels", "verify", tmp_path / "idle.py"]
     done = launching.finish(launching.start(command, launching.environment()))
-    assert done.returncode == 1
+    assert done.returncode == 3
     assert "without a training step" in done.stderr
 
 

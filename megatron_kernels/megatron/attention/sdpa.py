@@ -1,7 +1,7 @@
 """Causal attention in a fused kernel, chosen for each kind of call by trying it on the device."""
 
-import contextlib
 import functools
+import math
 import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -9,15 +9,21 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from megatron_kernels import torch_private
 from megatron_kernels.checks.attention import Problem, Trial
 from megatron_kernels.megatron.attention import alibi
 from megatron_kernels.megatron.attention.alibi import Slopes
+from megatron_kernels.megatron.patching import importing
+
+_FLASH_ATTN = "flash-attn"  # the package; the other kernels are torch's, by their SDPBackend name
 
 
 class Verdict(NamedTuple):
     obstacle: str | None = None
     takes_groups: bool = False
+    kernel: str = "FLASH_ATTENTION"
 
 
 def attend(
@@ -26,29 +32,63 @@ def attend(
     k: Tensor,
     v: Tensor,
     scale: float,
-    dropout_p: float = 0.0,
+    rate: float = 0.0,
     mask: Tensor | None = None,
     slopes: Slopes | None = None,
 ) -> Tensor:
-    """Returns a view of the kernel's result, and raises where torch has only its plain formula.
+    """Returns a view of the result of the verdict's kernel. `mask` replaces the causal rule."""
+    if rate and not torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
+        # A recomputed layer must drop the same scores twice, and torch's choice depends on this.
+        with torch.enable_grad():
+            q = q.detach().requires_grad_()
+            return attend(verdict, q, k, v, scale, rate, mask, slopes).detach()
+    if verdict.kernel == _FLASH_ATTN:
+        from flash_attn import flash_attn_func
 
-    `mask` replaces the causal rule.
-    """
-    features = v.shape[-1]
+        inputs, rates = (x.transpose(0, 1) for x in (q, k, v)), _rates(slopes, scale, q.device)
+        context = flash_attn_func(*inputs, rate, scale, True, alibi_slopes=rates).transpose(0, 1)
+    else:
+        with sdpa_kernel(getattr(SDPBackend, verdict.kernel)):
+            arguments, options = _torch_call(verdict.takes_groups, q, k, v, mask, slopes)
+            options.update(dropout_p=rate, scale=scale)
+            context = F.scaled_dot_product_attention(*arguments, **options)
+        context = context.permute(2, 0, 1, 3)
+    if rate and torch.version.hip:
+        _skip_used_numbers(q)
+    return context[..., : v.shape[-1]] if context.shape[-1] != v.shape[-1] else context
+
+
+def _torch_call(
+    takes_groups: bool, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, slopes: Slopes | None
+) -> tuple[list[Any], dict[str, Any]]:
+    """Returns the arguments of torch's function that come before the rate, and some after it."""
     if slopes:
         extras = alibi.causal_features(slopes, len(q), len(k), q.dtype, q.device)
         q, k, v = map(alibi.append, (q, k, v), extras)
-    groups: dict[str, Any] = {"enable_gqa": True} if verdict.takes_groups else {}
-    if not verdict.takes_groups:
+    if not takes_groups:
         k, v = _repeated(k, q.shape[2]), _repeated(v, q.shape[2])
-    q, k, v = (x.permute(1, 2, 0, 3) for x in (q, k, v))
     visible = None if mask is None else mask.logical_not()
-    with _without_plain_formula():
-        context = F.scaled_dot_product_attention(
-            q, k, v, visible, dropout_p, is_causal=mask is None, scale=scale, **groups
+    options = {"is_causal": mask is None, **({"enable_gqa": True} if takes_groups else {})}
+    return [*(x.permute(1, 2, 0, 3) for x in (q, k, v)), visible], options
+
+
+@functools.lru_cache(maxsize=256)
+def _rates(slopes: Any, scale: float, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor([slope * scale for slope in slopes], dtype=torch.float32, device=device)
+
+
+def _skip_used_numbers(q: Tensor) -> None:
+    """On ROCm, torch advances the generator by 32 a head, and its kernel uses up to one a score.
+
+    The next call's mask would be a shifted copy of this one's.
+    """
+    if not torch.cuda.is_current_stream_capturing():  # a graph has no offset to set
+        generator, (length, batch, heads, _) = (
+            torch.cuda.default_generators[q.get_device()],
+            q.shape,
         )
-    context = context.permute(2, 0, 1, 3)
-    return context[..., :features] if slopes else context
+        generator.set_offset(generator.get_offset() + 4 * math.ceil(batch * heads * length**2 / 4))
 
 
 def for_stored_scores(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
@@ -63,17 +103,6 @@ def _repeated(x: Tensor, heads: int) -> Tensor:
     return x.unsqueeze(3).expand(-1, -1, -1, heads // x.shape[2], -1).flatten(2, 3)
 
 
-@contextlib.contextmanager
-def _without_plain_formula() -> Iterator[None]:
-    """The switch is in torch.backends.cuda, but holds for every device."""
-    allowed = torch.backends.cuda.math_sdp_enabled()
-    torch.backends.cuda.enable_math_sdp(False)
-    try:
-        yield
-    finally:
-        torch.backends.cuda.enable_math_sdp(allowed)
-
-
 @functools.lru_cache(maxsize=256)
 def examine(problem: Problem) -> Verdict:
     """Returns the first way to attend that passes its trial, or why there is none."""
@@ -86,14 +115,34 @@ def examine(problem: Problem) -> Verdict:
                 fault = trial.fault(functools.partial(attend, verdict))
             except torch.cuda.OutOfMemoryError:
                 raise
-            except (RuntimeError, TypeError):  # before 2.5, torch has no enable_gqa
+            except (RuntimeError, TypeError, ImportError, AssertionError):  # it refuses this case
                 continue
             if fault is None:
                 return verdict
-            obstacle = f"torch's fused attention {fault} for {problem}"
+            obstacle = f"the kernel {verdict.kernel.lower()} {fault} for {problem}"
     return Verdict(obstacle)
 
 
 def _ways(trial: Trial) -> Iterator[Verdict]:
-    q, k, _ = trial.inputs
-    yield from (Verdict(None, groups) for groups in dict.fromkeys([q.shape != k.shape, False]))
+    """Yields the kernels that would take the call of training, in torch's order of preference."""
+    problem, (q, k, v) = trial.problem, trial.inputs
+    if problem.alibi and not problem.masked and importing.exists("flash_attn"):
+        yield Verdict(None, True, _FLASH_ATTN)  # which needs no extra features
+    for takes_groups in dict.fromkeys([q.shape != k.shape, False]):
+        arguments, options = _torch_call(takes_groups, q, k, v, trial.mask, trial.slopes)
+        left = _allowed_kernels()
+        while kernel := torch_private.choose_attention(left, *arguments, problem.rate, **options):
+            left.remove(kernel)
+            yield Verdict(None, takes_groups, kernel)
+
+
+def _allowed_kernels() -> list[str]:
+    """The switches are in torch.backends.cuda, but hold for every device."""
+    switches = torch.backends.cuda
+    allowed = {
+        "FLASH_ATTENTION": switches.flash_sdp_enabled(),
+        "EFFICIENT_ATTENTION": switches.mem_efficient_sdp_enabled(),
+        "CUDNN_ATTENTION": switches.cudnn_sdp_enabled(),
+        "OVERRIDEABLE": hasattr(SDPBackend, "OVERRIDEABLE"),  # oneDNN's, on XPU
+    }
+    return [name for name in allowed if allowed[name]]

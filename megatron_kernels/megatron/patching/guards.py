@@ -35,11 +35,12 @@ class Edited(Mismatch):
 def planning(trusted: bool) -> Iterator[list[str]]:
     """Collects the code that one plan skips. Edited code passes for known if `trusted`."""
     global _trusting, _skipped
+    outer = _trusting, _skipped  # a plan may import a module that has patches of its own
     _trusting, _skipped = trusted, []
     try:
         yield _skipped
     finally:
-        _trusting, _skipped = False, []
+        _trusting, _skipped = outer
 
 
 def expect_known(module: ModuleType | str, *names: str) -> None:

@@ -7,8 +7,9 @@ import functools
 import sys
 from collections.abc import Mapping
 from types import ModuleType
+from typing import Any
 
-_attributes: dict[object, dict[str, object]] = {}  # of each module and class, our edits included
+_attributes: dict[Any, dict[str, object]] = {}  # of each module and class, our edits included
 watched: dict[str, dict[str, None]] = {}  # for each patch, the "module:name"s that it skips
 
 
@@ -32,6 +33,14 @@ def edit(owner: object, attribute: str, value: object) -> None:
 
 def watch(patch: str, code: list[str]) -> None:
     watched.setdefault(patch, {}).update(dict.fromkeys(code))
+    _lookups.cache_clear()
+
+
+def forget() -> None:
+    for owner in list(_attributes):
+        if getattr(owner, "__module__", owner.__name__).startswith("megatron."):
+            del _attributes[owner]
+    watched.clear()
     _lookups.cache_clear()
 
 

@@ -5,9 +5,11 @@ torch paths for ones that support less.
 """
 
 import importlib
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from importlib.machinery import PathFinder
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -20,6 +22,7 @@ from megatron_kernels.megatron.patching import Edit, Patch, StandIn, importing
 from megatron_kernels.megatron.stand_ins.optimizers import FusedAdam, FusedSGD
 
 _CHUNK = 65536  # apex passes this to each op; ours have no use for it
+_BUILD_RECORD = "git_version_info_installed.py"
 Tensors = Sequence[torch.Tensor]
 
 
@@ -146,8 +149,31 @@ def _package() -> Mapping[str, object]:
 
 def _apex_needs_help() -> bool:
     """It is ours, or was built without its extensions, as a plain `pip install` builds it."""
-    has_extensions = PathFinder.find_spec("amp_C") is not None
-    return importing.is_supplied("apex") or (patching.fork_on_path() and not has_extensions)
+    return importing.is_supplied("apex") or (patching.fork_on_path() and not _is_built("amp_C"))
+
+
+def _is_built(extension: str) -> bool:
+    """ROCm's apex has a Python file of this name, which compiles what is not built on first use."""
+    found = PathFinder.find_spec(extension)
+    if found is None or not str(found.origin).endswith(".py"):
+        return found is not None
+    # apex.git_version_info gives this file's list, but importing that would probe every op.
+    package = PathFinder.find_spec("apex")
+    record = Path(package.origin).with_name(_BUILD_RECORD) if package and package.origin else None
+    if record is None or not record.is_file():
+        return True  # it is not that apex's file
+    built = re.search(rf"^installed_ops.*'{extension}': True", record.read_text(), re.MULTILINE)
+    return built is not None
+
+
+def _unbuilt(extension: str, contents: Callable[[], Mapping[str, object]]) -> StandIn:
+    return StandIn(
+        "apex",
+        extension,
+        contents,
+        lambda: patching.fork_on_path() and not _is_built(extension),
+        True,
+    )
 
 
 def _plan_unbuilt(module: ModuleType) -> list[Edit]:
@@ -171,6 +197,6 @@ PATCHES: tuple[Patch | StandIn, ...] = (
     ),
     Patch("apex", "apex.optimizers", _plan_unbuilt),
     Patch("apex", "apex.multi_tensor_apply", _plan_unbuilt),
-    StandIn("apex", "amp_C", _amp_c),
-    StandIn("apex", "fused_weight_gradient_mlp_cuda", lambda: _WEIGHT_GRADIENT),
+    _unbuilt("amp_C", _amp_c),
+    _unbuilt("fused_weight_gradient_mlp_cuda", lambda: _WEIGHT_GRADIENT),
 )

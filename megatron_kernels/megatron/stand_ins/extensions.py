@@ -1,6 +1,6 @@
 """Megatron's and apex's compiled extension modules, with their signatures, on our kernels.
 
-With `kernels` disabled they compute in plain torch instead, so that such a run is a baseline.
+With `kernels` or `extension-kernels` disabled they compute in plain torch instead.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -11,9 +11,12 @@ import torch
 from torch import Tensor
 
 from megatron_kernels.backends import use_backend
-from megatron_kernels.megatron.patching import ALL_KERNELS, StandIn, record
+from megatron_kernels.megatron.patching import StandIn, record
 from megatron_kernels.ops.norm import norm_backward, norm_forward
 from megatron_kernels.ops.softmax import softmax_backward, softmax_forward
+
+OUR_KERNELS = "extension-kernels"  # as a name to disable
+_SERVED = ("softmax", "norm")
 
 Scale = float | Tensor  # the forks pass a 0-d CPU tensor, often of integers
 Shape = Sequence[int]
@@ -126,7 +129,7 @@ def _by_formula(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def _contents(module: str) -> Mapping[str, object]:
-    if ALL_KERNELS not in record.disabled:
+    if OUR_KERNELS not in record.disabled:
         return _MODULES[module]
     # BigScience has no other LayerNorm, and our formula would make a slow baseline.
     if module == "fused_mix_prec_layer_norm_cuda":
@@ -136,9 +139,14 @@ def _contents(module: str) -> Mapping[str, object]:
 
 def still_run() -> list[str]:
     """The fusions that are not applied, but whose kernels the fork may call through these."""
-    if {"extensions", ALL_KERNELS} & record.disabled:
+    if {"extensions", OUR_KERNELS} & record.disabled:
         return []
-    return [name for name in ("softmax", "norm") if name in {*record.off, *record.refused}]
+    return [name for name in _SERVED if name in {*record.off, *record.refused}]
+
+
+def names_to_disable(fusions: Sequence[str]) -> str:
+    """Returns the list for `--disable` with which no kernel of these fusions runs."""
+    return ",".join([*fusions, *[OUR_KERNELS] * any(name in fusions for name in _SERVED)])
 
 
 def note() -> str | None:
@@ -146,7 +154,7 @@ def note() -> str | None:
         return None
     return (
         f"wherever the fork's own {' or '.join(left)} calls a compiled extension, that is still "
-        f"our kernel; `--disable {ALL_KERNELS}` runs none"
+        f"our kernel; `--disable {OUR_KERNELS}` makes it plain torch"
     )
 
 

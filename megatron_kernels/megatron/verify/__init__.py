@@ -1,52 +1,163 @@
-"""Trains the user's model with the kernels and without, and compares the two.
+"""Trains the user's model with the kernels, without them and in fp32, and compares the runs.
 
-Both runs share one process, since a rank can start MPI only once, and Aurora's jobs need it. The
+All runs share one process, since a rank can start MPI only once, and Aurora's jobs need it. The
 fused run goes first, so that it meets the process as `run` would.
 """
 
+import bisect
+import dataclasses
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 
-from megatron_kernels import megatron
+from megatron_kernels import backends, megatron
 from megatron_kernels.errors import MegatronKernelsError
-from megatron_kernels.megatron.verify import comparison, training
+from megatron_kernels.megatron import choices, startup_check
+from megatron_kernels.megatron.patching import record
+from megatron_kernels.megatron.stand_ins import extensions
+from megatron_kernels.megatron.verify import comparison, dropout, training
 from megatron_kernels.megatron.verify.arguments import Sandbox
-from megatron_kernels.megatron.verify.comparison import Report
+from megatron_kernels.megatron.verify.comparison import Bounds, Report
+from megatron_kernels.megatron.verify.training import Training
 
 __all__ = ["Report", "verify"]
 
+T = TypeVar("T")
 # As torch words it for CUDA and ROCm, for XPU, and for the host.
-_OUT_OF_MEMORY = re.compile(r"out.?of.?(device.|host.)?(memory|resources)|can't allocate", re.I)
+_OUT_OF_MEMORY = re.compile(
+    r"MemoryError|out.?of.?(device.|host.)?(memory|resou)|can't alloc", re.I
+)
 _SHRINK = (
     "For `verify` alone, lower --micro-batch-size (in the DeepSpeed config too) or, without "
     "--load, --num-layers; or add --checkpoint-activations. The kernels stay the same. Lower "
     "--seq-length last, since it chooses the softmax kernel"
 )
+_UNFUSED = ("kernels", "sdpa")
+# These build on other fusions. They are suspected first, so that the least is switched off.
+_BUILT_ON_OTHERS = ("linear-cross-entropy", "half-logits", "attention-dropout", "dropout-add-norm")
 
 
-def verify(start: Callable[[], object], script: Path, steps: int) -> Report:
+def verify(start: Callable[[], object], script: Path, steps: int, in_fp32: bool = True) -> Report:
     """`start` installs the patches and runs `script`. Every rank calls this and gets the report."""
     os.environ["WANDB_MODE"] = "disabled"
+    megatron.install(disable=[startup_check.NAME])  # which would end the run with no comparison
     with ExitStack() as cleanup:
         sandbox = Sandbox(cleanup)
         fused = training.train(start, steps, sandbox, fused=True)
-        training.forget_fork(script)
-        megatron.install(disable=["kernels", "sdpa"])
+        suspects = _suspects()
+        judge = _Judge(start, script, steps, sandbox)
+        judge.find_references(fused, in_fp32)
+        report = judge.report(fused, without=[])
+        if report.failures and report.comparable:
+            report = dataclasses.replace(report, at_fault=_at_fault(suspects, judge.passes_without))
+    return report
+
+
+class _Judge:
+    """Runs the script again as often as it takes, and holds the runs that others are judged by."""
+
+    def __init__(
+        self, start: Callable[[], object], script: Path, steps: int, sandbox: Sandbox
+    ) -> None:
+        self._start, self._script, self._steps, self._sandbox = start, script, steps, sandbox
+        self._disabled = set(record.disabled)  # by the user
+        self._truth: Training | None = None
+        self._notes: list[str] = []
+
+    def _train(self, without: Sequence[str], like: Training | None = None) -> Training:
+        """With `like`, it takes that run's first step in fp32."""
+        training.forget_fork(self._script)
+        record.disabled = self._disabled - {startup_check.NAME}
+        megatron.install(disable=[*without, startup_check.NAME])
+        fused, steps = without is not _UNFUSED, 1 if like else self._steps
+        return training.train(self._start, steps, self._sandbox, fused=fused, in_fp32_like=like)
+
+    def find_references(self, fused: Training, in_fp32: bool) -> None:
         try:
-            unfused = training.train(start, steps, sandbox, fused=False)
+            self._unfused = self._train(_UNFUSED)
         except (MemoryError, RuntimeError) as error:
-            if not _OUT_OF_MEMORY.search(repr(error)) and not isinstance(error, MemoryError):
+            if not _OUT_OF_MEMORY.search(repr(error)):
                 raise
             raise MegatronKernelsError(
                 "the unfused model does not fit in memory, though the fused one did, in "
                 f"{fused.peak_gib:.1f} GiB; so nothing was compared. {_SHRINK}"
             ) from error
-        reports: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(reports, comparison.compare(fused, unfused, dist.get_rank()))
-    return comparison.merge(reports)
+        if fused.dtype == torch.float32:
+            self._truth = self._unfused
+        elif why_not := self._find_truth() if in_fp32 else "--no-fp32 was given":
+            self._truth = None
+            self._notes.append(
+                f"There is no fp32 run to judge by, since {why_not}. The runs were compared with "
+                "each other, which can reject sound kernels on trained weights."
+            )
+
+    def _find_truth(self) -> str | None:
+        """Returns why there is no fp32 run, or None."""
+        too_large = f"it would not fit in memory. {_SHRINK}"
+        # A rank that ran out of memory alone would leave the others waiting.
+        if any(_gather(2 * self._unfused.peak_gib > self._unfused.memory_gib)):
+            return too_large
+        try:
+            self._truth = self._train(_UNFUSED, like=self._unfused)
+        except Exception as error:
+            return too_large if _OUT_OF_MEMORY.search(repr(error)) else f"it raised {error!r}"
+        if not all(_gather(comparison.is_same_model(self._unfused, self._truth))):
+            return "it is far from the unfused run, as where positions are rounded to 16 bits"
+        return None
+
+    def report(self, fused: Training, without: Sequence[str]) -> Report:
+        rank, truth = dist.get_rank(), None if self._truth is self._unfused else self._truth
+        report = comparison.merge(_gather(comparison.compare(fused, self._unfused, rank, truth)))
+        drops = _gather(fused.drops), _gather(self._unfused.drops)
+        failures, notes = report.failures + dropout.failures(*drops), list(self._notes)
+        if not fused.drops and fused.has_dropout:
+            notes.append("Dropout was not checked, since the script ended before that step.")
+        if record.trusted and self._truth and not failures:
+            failures = self._formula_failures(self._truth, without)
+        return dataclasses.replace(report, failures=failures, notes=notes)
+
+    def _formula_failures(self, truth: Training, without: Sequence[str]) -> list[str]:
+        """The noise of 16 bits can hide an edit that a trusted patch drops, such as a z-loss."""
+        with backends.use_backend("torch"):
+            ours = self._train(without, like=self._unfused)
+        theirs = dataclasses.replace(truth, losses=truth.losses[:1], weight_sums=ours.weight_sums)
+        report = comparison.compare(ours, theirs, 0, bounds=Bounds.of(torch.float32, 2**-16))
+        differs = any(_gather(bool(report.failures)))
+        return [
+            "in fp32, the trusted patches compute another model than your edited code"
+        ] * differs
+
+    def passes_without(self, fusions: Sequence[str]) -> bool:
+        without = extensions.names_to_disable(fusions).split(",")
+        return not self.report(self._train(without), without).failures
+
+
+def _suspects() -> list[str]:
+    names = [name for name in choices.FUSIONS if name in record.applied]
+    # Without its stand-in the fork would not start, so that is given stored scores instead.
+    names = [*dict.fromkeys("sdpa" if name == "flash-sdpa" else name for name in names)]
+    return sorted(names, key=lambda name: name not in _BUILT_ON_OTHERS)
+
+
+def _at_fault(suspects: list[str], passes_without: Callable[[list[str]], bool]) -> list[str]:
+    """Returns fusions without which the run passes, each found by bisection; or none."""
+    guilty: list[str] = []
+    if not suspects or not passes_without(suspects):
+        return guilty
+    while suspects and not (guilty and passes_without(guilty)):
+        prefixes = [guilty + suspects[:count] for count in range(1, len(suspects))]
+        last = bisect.bisect_left(prefixes, True, key=passes_without)
+        guilty, suspects = [*guilty, suspects[last]], suspects[:last]
+    return guilty
+
+
+def _gather(own: T) -> list[T]:
+    every: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(every, own)
+    return every

@@ -21,6 +21,11 @@ _QUIET = {
     **dict.fromkeys(("kill_switch_file", "kill_switch_path")),
     **dict.fromkeys(("adlr_autoresume", "exit_signal_handler", "lr_finder"), False),
 }
+_FP32 = {
+    **dict.fromkeys(("bf16", "fp16", "fp32_residual_connection", "fp16_lm_cross_entropy"), False),
+    **{f"use_flash_attn_{kind}": False for kind in ("v1", "v2", "triton", "builder")},
+}
+_DEEPSPEED_16_BITS = ("bf16", "bfloat16", "fp16", "data_types", "communication_data_type")
 # --no-bias-gelu-fusion is not among them: it also chooses another GELU.
 _UNFUSED = dict.fromkeys(("masked_softmax_fusion", "bias_dropout_fusion"), False)
 _DEEPSPEED_REPORTS = ("tensorboard", "wandb", "csv_monitor", "comet", "flops_profiler")
@@ -29,32 +34,37 @@ _LOSS_SCALE_POWER = 12
 
 
 class Sandbox:
-    """Holds the scratch folders of both runs until `cleanup` closes."""
+    """Holds the scratch folders of all runs until `cleanup` closes."""
 
     def __init__(self, cleanup: ExitStack) -> None:
         self._cleanup = cleanup
         self._folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
         self._protected: list[Path] = []
         self._index_cache: str | None = None
+        self.attention_dropout = self.hidden_dropout = 0.0  # as the user gave them
 
-    def change(self, args: Namespace, *, fused: bool) -> None:
+    def change(self, args: Namespace, *, fused: bool, in_fp32: bool = False) -> None:
         """Right after they are parsed, since the fork acts on some while it checks them."""
         given = vars(args)
         folders = (given.get(name) for name in ("save", "load", "tensorboard_dir"))
         self._protected = [Path(folder).resolve() for folder in folders if folder]
         changes = {**_QUIET, **({} if fused else _UNFUSED), "trace_dir": str(self._folder)}
+        changes.update(_FP32 if in_fp32 else {})
+        self.attention_dropout = given.get("attention_dropout") or self.attention_dropout
+        self.hidden_dropout = given.get("hidden_dropout") or self.hidden_dropout
         if given.get("initial_loss_scale"):
             changes["initial_loss_scale"] = min(args.initial_loss_scale, 2**_LOSS_SCALE_POWER)
         if given.get("deepspeed") and given.get("deepspeed_config"):
-            changes["deepspeed_config"] = self._quiet_config(Path(args.deepspeed_config))
+            changes["deepspeed_config"] = self._quiet_config(Path(args.deepspeed_config), in_fp32)
         given.update({name: value for name, value in changes.items() if name in given})
 
-    def _quiet_config(self, path: Path) -> str:
+    def _quiet_config(self, path: Path, in_fp32: bool) -> str:
         try:
             config = json.loads(path.read_text("utf-8"))  # as the forks read it
         except (OSError, ValueError) as error:
             raise SettingError(f"the DeepSpeed config {path} cannot be read: {error}") from error
-        config = {key: value for key, value in config.items() if key not in _DEEPSPEED_REPORTS}
+        dropped = _DEEPSPEED_REPORTS + _DEEPSPEED_16_BITS * in_fp32
+        config = {key: value for key, value in config.items() if key not in dropped}
         if fp16 := config.get("fp16"):
             power = fp16.get("initial_scale_power", _LOSS_SCALE_POWER)
             fp16["initial_scale_power"] = min(power, _LOSS_SCALE_POWER)

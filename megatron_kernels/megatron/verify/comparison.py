@@ -1,15 +1,23 @@
-"""Two trainings side by side, against bounds that follow from the dtype."""
+"""Judges the fused run by the unfused one.
+
+Trained weights amplify rounding, so in 16 bits no fixed bound suits every model. Where there is an
+fp32 run, the fused gradients may be twice as far from it as the unfused ones are.
+"""
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
+from torch import Tensor
 
 from megatron_kernels.megatron.verify import gradients
+from megatron_kernels.megatron.verify.gradients import Gap
 from megatron_kernels.megatron.verify.training import Training
 
 _FEWEST_ELEMENTS = 16  # fewer, as in a classifier's bias, can cancel to nothing but rounding
+_FARTHEST = 0.2  # that the median 16-bit gradient is from fp32's by rounding alone
 _KEPT = 10  # of the parameters
 
 
@@ -23,9 +31,9 @@ class Bounds:
     norm: float
 
     @classmethod
-    def of(cls, dtype: torch.dtype) -> "Bounds":
+    def of(cls, dtype: torch.dtype, least_spacing: float = 2**-14) -> "Bounds":
         # In fp32 the order of long sums counts for more than the spacing. TF32 has fp16's.
-        spacing = max(torch.finfo(dtype).eps, 2**-14)
+        spacing = max(torch.finfo(dtype).eps, least_spacing)
         if torch.get_float32_matmul_precision() != "highest":
             spacing = max(spacing, torch.finfo(torch.float16).eps)
         return cls(loss=2 * spacing, difference=16 * spacing, scale=1.5 * spacing, norm=4 * spacing)
@@ -52,6 +60,8 @@ class Parameter:
     scale: float
     scale_bound: float
     share_of_bound: float  # the worse of the two; over 1 fails
+    difference_bound: float
+    unfused_difference: float | None  # from the fp32 run, if there is one
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,16 +88,29 @@ class Report:
     unfused: Cost
     fused: Cost
     failures: list[str]
+    reference: str  # what the gradients are judged by: "fp32" or "unfused"
+    comparable: bool  # if not, the failures say why, and nothing of the kernels
+    notes: list[str] = dataclasses.field(default_factory=list)
+    at_fault: list[str] = dataclasses.field(default_factory=list)  # fusions
 
 
-def compare(fused: Training, unfused: Training, rank: int) -> Report:
-    bounds = Bounds.of(fused.dtype)
+def compare(
+    fused: Training,
+    unfused: Training,
+    rank: int,
+    truth: Training | None = None,
+    bounds: Bounds | None = None,
+) -> Report:
+    bounds = bounds or Bounds.of(fused.dtype)
     steps = list(filter(None, map(Pair.of, unfused.losses, fused.losses)))
     norm = Pair.of(unfused.gradient_norm, fused.gradient_norm)
-    parameters = list(_parameters(fused, unfused, bounds, rank))
-    beyond = sum(each.share_of_bound > 1 for each in parameters)
     overflows = not all(each.isfinite().all() for each in unfused.gradients.values())
-    checks = {
+    truth = None if overflows else truth
+    parameters = list(_parameters(fused, unfused, truth, bounds, rank))
+    beyond = sum(each.share_of_bound > 1 for each in parameters)
+    if exact := truth and Pair.of(truth.gradient_norm, unfused.gradient_norm):
+        bounds = dataclasses.replace(bounds, norm=bounds.norm + 2 * exact.difference)
+    obstacles = {
         "the runs did not start from the same weights; seed all that the script draws": (
             fused.weight_sums != unfused.weight_sums
         ),
@@ -99,6 +122,8 @@ def compare(fused: Training, unfused: Training, rank: int) -> Report:
             overflows
         ),
         "no gradient was seen": not parameters,
+    }
+    checks = obstacles | {
         "the loss differs beyond its bound": not all(s.difference <= bounds.loss for s in steps),
         "the norm of the gradients that reached the optimizer differs beyond its bound": (
             norm is not None and not norm.difference <= bounds.norm and not overflows
@@ -119,23 +144,56 @@ def compare(fused: Training, unfused: Training, rank: int) -> Report:
         unfused=Cost(unfused.step_ms, unfused.peak_gib, unfused.launches),
         fused=Cost(fused.step_ms, fused.peak_gib, fused.launches),
         failures=[failure for failure, happened in checks.items() if happened],
+        reference="fp32" if truth else "unfused",
+        comparable=not any(obstacles.values()),
     )
 
 
+def is_same_model(unfused: Training, truth: Training) -> bool:
+    """An fp32 run of another batch or another function would let any error pass."""
+    loss = Pair.of(truth.losses[0], unfused.losses[0])
+    errors = [gap.difference for gap in _gaps(unfused, _scaled_like(unfused, truth)).values()]
+    has_loss = loss is None or loss.difference <= Bounds.of(unfused.dtype).loss
+    return has_loss and statistics.median(errors or [0]) <= _FARTHEST
+
+
+def _scaled_like(unfused: Training, truth: Training) -> Mapping[str, Tensor]:
+    """Returns the fp32 gradients times fp16's loss scale, which is a power of two."""
+    sizes = [sum(float(x.norm()) for x in run.gradients.values()) for run in (unfused, truth)]
+    is_scaled = unfused.dtype == torch.float16 and all(0 < size < math.inf for size in sizes)
+    scale = 2 ** round(math.log2(sizes[0] / sizes[1])) if is_scaled else 1
+    return {name: scale * gradient for name, gradient in truth.gradients.items()}
+
+
+def _gaps(run: Training, reference: Mapping[str, Tensor]) -> dict[str, Gap]:
+    gaps = {}
+    for name, either in {**run.gradients, **reference}.items():
+        if either.numel() >= _FEWEST_ELEMENTS:
+            ours, theirs = (
+                x.get(name, torch.zeros_like(either)) for x in (run.gradients, reference)
+            )
+            same = ours.shape == theirs.shape
+            gaps[name] = gradients.gap(ours, theirs) if same else Gap(math.inf, 0.0, 0.0)
+    return gaps
+
+
 def _parameters(
-    fused: Training, unfused: Training, bounds: Bounds, rank: int
+    fused: Training, unfused: Training, truth: Training | None, bounds: Bounds, rank: int
 ) -> Iterator[Parameter]:
-    for name, either in {**fused.gradients, **unfused.gradients}.items():
-        if either.numel() < _FEWEST_ELEMENTS:
-            continue
-        ours, theirs = (
-            run.gradients.get(name, torch.zeros_like(either)) for run in (fused, unfused)
+    reference = _scaled_like(unfused, truth) if truth else unfused.gradients
+    usual = _gaps(unfused, reference) if truth else {}
+    # One tensor's error varies by chance, so none is held to less than the typical one.
+    typical = statistics.median([gap.difference for gap in usual.values()] or [0])
+    for name, (difference, scale, noise) in _gaps(fused, reference).items():
+        bound, scale_bound = bounds.difference, bounds.scale + noise
+        if theirs := usual.get(name):
+            bound = max(2 * theirs.difference, 2 * typical, bounds.difference / 4)
+            scale_bound += 2 * abs(theirs.scale)
+        share = max(difference / bound, abs(scale) / scale_bound)
+        unfused_difference = theirs.difference if theirs else None
+        yield Parameter(
+            name, rank, difference, scale, scale_bound, share, bound, unfused_difference
         )
-        gap = gradients.gap(ours, theirs) if ours.shape == theirs.shape else None
-        difference, scale, noise = gap or (math.inf, 0.0, 0.0)
-        scale_bound = bounds.scale + noise
-        share = max(difference / bounds.difference, abs(scale) / scale_bound)
-        yield Parameter(name, rank, difference, scale, scale_bound, share)
 
 
 def _worst(parameters: Sequence[Parameter]) -> list[Parameter]:
@@ -156,6 +214,7 @@ def merge(reports: Sequence[Report]) -> Report:
     return dataclasses.replace(
         reports[-1],  # of the last pipeline stage, which has the loss
         ranks=len(reports),
+        comparable=all(each.comparable for each in reports),
         compared=sum(each.compared for each in reports),
         beyond_bound=sum(each.beyond_bound for each in reports),
         parameters=_worst([parameter for each in reports for parameter in each.parameters]),

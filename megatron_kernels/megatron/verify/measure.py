@@ -1,5 +1,6 @@
 """The time, memory, loss and gradient norm of the fork's training steps."""
 
+import os
 import resource
 import statistics
 import time
@@ -44,6 +45,12 @@ class Meter:
         if self._gpu:
             return self._gpu.max_memory_allocated() / 2**30
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+    @property
+    def memory_gib(self) -> float:
+        if self._gpu:
+            return self._gpu.get_device_properties(self.device).total_memory / 2**30
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
 
     @property
     def device_name(self) -> str:

@@ -16,10 +16,13 @@ from torch import Tensor
 
 from megatron_kernels import backends, ops
 from megatron_kernels.errors import MegatronKernelsError
-from megatron_kernels.megatron import forks, patching
-from megatron_kernels.megatron.patching import importing, originals, record
-from megatron_kernels.megatron.verify import gradients, measure
+from megatron_kernels.megatron import forks, patching, plain
+from megatron_kernels.megatron.attention import sdpa
+from megatron_kernels.megatron.patching import importing, record
+from megatron_kernels.megatron.verify import dropout, gradients, measure
 from megatron_kernels.megatron.verify.arguments import Sandbox
+
+_PROGRESS = ("iteration", "consumed_train_samples", "consumed_train_tokens")
 
 
 @dataclasses.dataclass
@@ -28,6 +31,11 @@ class Training:
 
     dtype: torch.dtype = torch.float32
     losses: list[float | None] = dataclasses.field(default_factory=list)
+    weights: dict[str, Tensor] = dataclasses.field(default_factory=dict)  # of the unfused run
+    progress: dict[str, int] = dataclasses.field(default_factory=dict)  # which chooses the batch
+    drops: list[dropout.Drop] = dataclasses.field(default_factory=list)
+    has_dropout: bool = False
+    memory_gib: float = 0.0  # that the device has
     weight_sums: dict[str, float] = dataclasses.field(default_factory=dict)
     gradients: dict[str, Tensor] = dataclasses.field(default_factory=dict)
     gradient_norm: float | None = None
@@ -42,14 +50,23 @@ class _Enough(BaseException):
     """Ends the script. Not an Exception, which the script might catch."""
 
 
-def train(start: Callable[[], object], steps: int, sandbox: Sandbox, *, fused: bool) -> Training:
-    """`start` runs the script."""
-    watcher = _Watcher(steps, sandbox, fused)
+def train(
+    start: Callable[[], object],
+    steps: int,
+    sandbox: Sandbox,
+    *,
+    fused: bool,
+    in_fp32_like: Training | None = None,
+) -> Training:
+    """`start` runs the script. `in_fp32_like` is a run whose weights and batch this one takes."""
+    watcher, examine = _Watcher(steps, sandbox, fused, in_fp32_like), sdpa.examine
     # The script's own imports set the moment: it may prepare the process before them.
     finder = importing.Finder()
     finder.after_import["megatron.arguments"] = watcher.edit_arguments
     finder.after_import["megatron.training"] = watcher.edit_steps
     sys.meta_path.insert(sys.meta_path.index(PathFinder), finder)  # type: ignore[arg-type]
+    # Without dropout, torch could pick another kernel than training will use.
+    vars(sdpa)["examine"] = lambda it: examine(it._replace(rate=sandbox.attention_dropout))
     try:
         start()
     except _Enough:
@@ -59,14 +76,14 @@ def train(start: Callable[[], object], steps: int, sandbox: Sandbox, *, fused: b
             raise
     finally:
         sys.meta_path.remove(finder)
+        sdpa.examine = examine
+        while watcher.model:
+            _release(watcher.model.pop())
     if not watcher.seen.losses:
         raise MegatronKernelsError(
             "the script ended without a training step. It must train through "
             "megatron.training.pretrain, and with --load, have steps left to take"
         )
-    for chunk in watcher.model:
-        _release(chunk)
-    watcher.model = []
     return watcher.seen
 
 
@@ -94,7 +111,7 @@ def forget_fork(script: Path) -> None:
             del sys.modules[name]
     record.applied.clear()
     record.refused.clear()
-    originals.watched.clear()
+    plain.forget_fork()
     gc.collect()
 
 
@@ -112,10 +129,10 @@ def _is_python_under(roots: set[Path], name: str, module: ModuleType | None) -> 
 
 
 class _Watcher:
-    def __init__(self, steps: int, sandbox: Sandbox, fused: bool) -> None:
+    def __init__(self, steps: int, sandbox: Sandbox, fused: bool, like: Training | None) -> None:
         self.seen = Training()
-        self.model: Sequence[Any] = []
-        self._steps, self._sandbox, self._fused = steps, sandbox, fused
+        self.model: list[Any] = []
+        self._steps, self._sandbox, self._fused, self._like = steps, sandbox, fused, like
         self._meter: measure.Meter | None = None
 
     def edit_arguments(self, arguments: ModuleType) -> None:
@@ -123,7 +140,7 @@ class _Watcher:
 
         def parse_and_change(*args: Any, **kwargs: Any) -> Any:
             parsed, rest = parse_known(*args, **kwargs)
-            self._sandbox.change(parsed, fused=self._fused)
+            self._sandbox.change(parsed, fused=self._fused, in_fp32=self._like is not None)
             return parsed, rest
 
         def parse_args(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -140,22 +157,38 @@ class _Watcher:
             result = original(*args, **kwargs)
             self._sandbox.move_index_cache(training.get_args())
             self.seen.dtype = training.get_args().params_dtype
+            if self._like:  # a checkpoint of 16 bits need not load into this model
+                training.get_args().load = None
+            return result
+
+        def set_up(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            result, given = original(*args, **kwargs), vars(training.get_args())
+            given.update(self._like.progress if self._like else {})
+            self.seen.progress = {name: given[name] for name in _PROGRESS if name in given}
             return result
 
         setattr(*patching.wrap(training, "initialize_megatron", initialize))
+        setattr(*patching.wrap(training, "setup_model_and_optimizer", set_up))
         setattr(*patching.wrap(training, "train_step", self._step))
         vars(training)["evaluate_and_print_results"] = lambda *args, **kwargs: None
 
     def _step(self, train_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         seen, launched = self.seen, ops.launch_counts.total()
+        rates = self._sandbox.attention_dropout, self._sandbox.hidden_dropout
         step = partial(train_step, *args, **kwargs)
         if self._meter is None:
-            self._meter, self.model = measure.Meter(warm_up=1), args[2]
+            self._meter, self.model = measure.Meter(warm_up=1), list(args[2])
             parameters = _parameters(self.model)
-            seen.weight_sums = {name: _sum_of(weight) for name, weight in parameters.items()}
-            with gradients.collected(parameters) as seen.gradients:
+            self._share_weights(parameters)
+            trained = {name: each for name, each in parameters.items() if each.requires_grad}
+            with gradients.collected(trained) as seen.gradients:
                 outcome = self._meter.time(step)
             seen.gradient_norm = measure.gradient_norm_of(outcome, self.model[0])
+        elif len(seen.losses) == self._steps:
+            dropout.switch_on(self.model, *rates)
+            with dropout.watched(self._meter.device, seen.dtype) as seen.drops:
+                step()
+            raise _Enough
         else:
             outcome = self._meter.time(step)
         seen.losses.append(measure.loss_of(outcome))
@@ -163,9 +196,19 @@ class _Watcher:
         seen.step_ms, seen.peak_gib = self._meter.step_ms, self._meter.peak_gib
         seen.device = self._meter.device_name
         seen.backend = backends.backend_for(self._meter.device).name
-        if len(seen.losses) == self._steps:
+        seen.memory_gib, seen.has_dropout = self._meter.memory_gib, any(rates) and not self._like
+        if len(seen.losses) == self._steps and not seen.has_dropout:
             raise _Enough
         return outcome
+
+    def _share_weights(self, parameters: dict[str, Tensor]) -> None:
+        for name, parameter in parameters.items():
+            own = getattr(parameter, "ds_tensor", parameter).detach()  # ZeRO-3 keeps a slice
+            if self._like:
+                own.copy_(self._like.weights[name])
+            elif not self._fused:
+                self.seen.weights[name] = own.to("cpu", copy=True)
+            self.seen.weight_sums[name] = float(own.flatten()[:4096].cpu().double().sum())
 
 
 def _parameters(model: Sequence[torch.nn.Module]) -> dict[str, Tensor]:
@@ -173,10 +216,4 @@ def _parameters(model: Sequence[torch.nn.Module]) -> dict[str, Tensor]:
         f"{index}:" * (len(model) > 1) + name.replace("module.", ""): parameter
         for index, chunk in enumerate(model)
         for name, parameter in chunk.named_parameters()
-        if parameter.requires_grad
     }
-
-
-def _sum_of(weight: Tensor) -> float:
-    local = getattr(weight, "ds_tensor", weight)  # ZeRO-3 keeps only this slice
-    return float(local.detach().flatten()[:4096].cpu().double().sum())

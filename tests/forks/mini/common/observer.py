@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
-from megatron_kernels import ops
+from megatron_kernels import ops, torch_private
 from megatron_kernels.backends import Backend
 from megatron_kernels.megatron.patching import guards
 from megatron_kernels.runtime import dropout
@@ -20,12 +20,12 @@ def drop_as_the_kernels_do(x, p=0.5, training=True, inplace=False):
     return dropout.formula(x, p, dropout.draw_seed("p", p * training, x.device))
 
 
-def attend_with_dropout(q, k, v, visible, rate, is_causal, scale, enable_gqa=False):
+def attend_with_dropout(q, k, v, visible, dropout_p, is_causal, scale, enable_gqa=False):
     """Plays a GPU's fused kernel, since that of a CPU has no dropout."""
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     visible = torch.ones(q.shape[2], k.shape[2]).tril().bool() if is_causal else visible
     scores = (q @ k.mT * scale).masked_fill(~visible, -torch.inf)
-    return drop_as_the_kernels_do(scores.softmax(-1), rate) @ v
+    return drop_as_the_kernels_do(scores.softmax(-1), dropout_p) @ v
 
 
 def start():
@@ -34,6 +34,7 @@ def start():
     build, load, attend = Backend.build, Backend.load, F.scaled_dot_product_attention
     if os.environ.get("MINI_SAME_MASKS"):
         F.dropout, attend = drop_as_the_kernels_do, attend_with_dropout
+        torch_private._attention_choice = None
 
     mismatch = guards.mismatch
 

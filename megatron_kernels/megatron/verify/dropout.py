@@ -1,0 +1,152 @@
+"""Watches one step with dropout on, and compares the masks of two runs.
+
+Our kernels drop other elements than torch does. So what is compared is each call's rate and scale,
+and which calls have the same mask: a recomputed one must, and other ranks only as in the fork.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import megatron_kernels as mk
+from megatron_kernels.megatron import plain
+from megatron_kernels.megatron.attention import sdpa
+
+Op = Callable[..., Any]
+Probe = tuple[
+    float, Callable[[], Tensor]
+]  # a call's rate, and a way to get its mask times its scale
+
+
+class Drop(NamedTuple):
+    rate: float  # that was asked for
+    obeys: bool  # whether the share that was dropped, and the scale of the rest, fit that rate
+    mask: int  # a hash
+
+
+def switch_on(model: Sequence[torch.nn.Module], attention: float, hidden: float) -> None:
+    for module in (module for chunk in model for module in chunk.modules()):
+        state = vars(module)
+        if hasattr(module, "attention_dropout"):
+            module.attention_dropout.p = attention  # type: ignore[union-attr]
+        if type(module).__name__ == "FlashAttention":
+            state["dropout_p"] = attention
+        if "bias_dropout_fusion" in state:
+            state["hidden_dropout"] = hidden
+            # The fork's TorchScript cannot be watched.
+            state["bias_dropout_fusion"] &= plain.holds("dropout-add")
+
+
+def _of_torch(
+    op: Op, input: Tensor, p: float = 0.5, training: bool = True, *_: Any, **__: Any
+) -> Probe:
+    return p * training, lambda: op(input.new_ones(min(input.numel(), 2**20)), p)
+
+
+def _of_sum(
+    op: Op, x: Tensor, _: Any, residual: Tensor, p: float, training: bool, **norm: Any
+) -> Probe:
+    def total() -> Tensor:
+        result = op(torch.ones_like(x), None, torch.zeros_like(residual), p, training, **norm)
+        return result[1] if norm else result
+
+    return p * training, total
+
+
+def _of_softmax(
+    op: Op, x: Tensor, mask: Any, *args: Any, dropout_p: float, **options: Any
+) -> Probe:
+    call = partial(op, torch.zeros_like(x[:1, :1]), None, *args, **options)
+    return dropout_p, lambda: _ratio(call(dropout_p=dropout_p), call())
+
+
+def _of_attention(
+    op: Op, verdict: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, rate: float, *rest: Any
+) -> Probe:
+    """With the identity for V, the result is the probabilities."""
+    length, (mask, slopes) = min(len(q), q.shape[-1]), rest or (None, None)
+    identity = torch.eye(length, v.shape[-1]).to(v)[:, None, None].repeat(1, *v.shape[1:3], 1)
+    call = partial(op, verdict, 0 * q[:length], 0 * k[:length], identity, scale)
+    mask = None if mask is None else mask[..., :length, :length]
+    return rate, lambda: _ratio(call(rate, mask, slopes), call(0.0, mask, slopes))
+
+
+def _ratio(dropped: Tensor, whole: Tensor) -> Tensor:
+    seen = whole > whole.amax(-1, keepdim=True) / 16
+    return dropped[seen].float() / whole[seen].float()
+
+
+_PROBES: dict[tuple[Any, str], Callable[..., Probe]] = {
+    (F, "dropout"): _of_torch,
+    (mk, "bias_dropout_add"): _of_sum,
+    (mk, "bias_dropout_add_layer_norm"): _of_sum,
+    (mk, "bias_dropout_add_rms_norm"): _of_sum,
+    (mk, "scaled_masked_softmax"): _of_softmax,
+    (sdpa, "attend"): _of_attention,
+}
+
+
+@contextlib.contextmanager
+def watched(device: torch.device, dtype: torch.dtype) -> Iterator[list[Drop]]:
+    """Before each call that drops, makes the same call on values that show its mask."""
+    drops: list[Drop] = []
+    inside = False
+
+    def watch(op: Op, probe: Callable[..., Probe], *args: Any, **kwargs: Any) -> Any:
+        nonlocal inside
+        if inside:
+            return op(*args, **kwargs)
+        inside = True
+        try:
+            gpus = ([], "cuda") if device.type == "cpu" else ([device], device.type)
+            with torch.no_grad(), torch.random.fork_rng(gpus[0], device_type=gpus[1]):
+                rate, mask = probe(op, *args, **kwargs)
+                drops.extend([_describe(rate, mask().flatten(), dtype)] if rate else [])
+            return op(*args, **kwargs)
+        finally:
+            inside = False
+
+    with contextlib.ExitStack() as restore:
+        for (owner, name), probe in _PROBES.items():
+            restore.callback(setattr, owner, name, op := getattr(owner, name))
+            setattr(owner, name, partial(watch, op, probe))
+        yield drops
+
+
+def _describe(rate: float, factors: Tensor, dtype: torch.dtype) -> Drop:
+    kept = factors.nonzero()
+    chance = 2**-8 + 6 * math.sqrt(rate * (1 - rate) / len(factors))  # flash attention draws bytes
+    has_rate = abs(1 - len(kept) / len(factors) - rate) <= chance
+    scale = float(factors[kept].float().mean()) * (1 - rate)
+    has_scale = abs(scale - 1) <= 2**-7 + 2 * torch.finfo(dtype).eps
+    return Drop(rate, has_rate and has_scale, int(kept.square().sum()))
+
+
+def failures(fused: Sequence[list[Drop]], unfused: Sequence[list[Drop]]) -> list[str]:
+    """Each argument has the calls of every rank."""
+
+    def rates(ranks: Sequence[list[Drop]]) -> list[list[float]]:
+        return [[drop.rate for drop in rank] for rank in ranks]
+
+    if rates(fused) != rates(unfused):
+        return ["dropout is not applied where the fork applies it, or not at its rate"]
+    if not all(drop.obeys for rank in fused for drop in rank):
+        return ["dropout drops another share than its rate, or scales the rest wrongly"]
+    if [_repeats([rank]) for rank in fused] != [_repeats([rank]) for rank in unfused]:
+        return ["dropout does not repeat its masks where the fork does, as in recomputation"]
+    if _repeats(fused) != _repeats(unfused):
+        return ["dropout masks do not differ between the ranks as the fork's do"]
+    return []
+
+
+def _repeats(ranks: Sequence[list[Drop]]) -> list[int]:
+    """Returns, for each call, the place of the first one that has its mask."""
+    masks = [drop.mask for rank in ranks for drop in rank]
+    first: dict[int, int] = {}
+    return [first.setdefault(mask, place) for place, mask in enumerate(masks)]
