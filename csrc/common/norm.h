@@ -188,10 +188,11 @@ struct NormBackward : SummingKernel<S, P, Sink::sums + (Rms ? 1 : 2)> {
   }
 
   // With many elements a thread, repeating some arithmetic is cheaper than the registers to keep
-  // it.
+  // it. On CDNA, clang 22 needs the same for the narrowest and the widest rows.
   template <class T>
   MK_DEVICE static auto unpack(const Pack<T, S::width>& pack) {
-    return FromOutput || S::vectors * S::width > 16 ? pack.floats_again() : pack.floats();
+    constexpr bool tight = lanes == 64 && (Rms ? S::threads == 16 : S::tier == Tier::streamed);
+    return FromOutput || S::vectors * S::width > 16 || tight ? pack.floats_again() : pack.floats();
   }
 
   // A thread keeps its columns, so it loads their parameters once, if they leave room for the row.

@@ -82,6 +82,8 @@ class Keys {
     row.each([&](Slot slot) MK_INLINE {
       Pack<T, S::width> pack{};
       if (slot.col < visible.cols) pack = pack.round(values(slot));
+      // Or clang 22 keeps an address from the loads, in two registers that cost a wave.
+      if constexpr (S::threads == 32 && lanes == 64) slot.col = opaque(slot.col);
       row.store(p_.out + row.offset(), slot, pack);
     });
   }

@@ -3,8 +3,9 @@
 
 #include "common/bf16_rounding.h"
 
-// HIP's second bound counts waves on a SIMD, not blocks, and AMD's register file is larger.
-#define MK_LAUNCH_BOUNDS(threads, blocks) __launch_bounds__(threads)
+// HIP's second bound counts waves on each of the four SIMDs, not blocks.
+#define MK_LAUNCH_BOUNDS(threads, blocks) \
+  __launch_bounds__(threads, (blocks) > 1 ? (threads) * (blocks) / (4 * mk::lanes) : 1)
 
 namespace mk {
 

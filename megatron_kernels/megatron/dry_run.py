@@ -63,6 +63,11 @@ def _stop(original: Callable[..., Any], args: argparse.Namespace) -> NoReturn:
     raise _ArgumentsRead(args)
 
 
+def _print_arguments(original: Callable[..., Any], *args: Any) -> None:
+    vars(args[-1])["log_path"] = None  # where TurkuNLP's fork would write them
+    original(*args)
+
+
 def _plan(function: str, wrapper: Callable[..., Any], module: ModuleType) -> list[Edit]:
     if not _active:
         return []
@@ -71,7 +76,12 @@ def _plan(function: str, wrapper: Callable[..., Any], module: ModuleType) -> lis
     return [patching.wrap(module, function, wrapper)]
 
 
+def _plan_log(module: ModuleType) -> list[Edit]:
+    return _plan("_print_args", _print_arguments, module) if hasattr(module, "_print_args") else []
+
+
 PATCHES = (
     Patch("build", "megatron.initialize", partial(_plan, "initialize_megatron", _initialize)),
+    Patch("build", "megatron.arguments", _plan_log),
     Patch("build", "megatron.global_vars", partial(_plan, "_build_tokenizer", _stop)),
 )

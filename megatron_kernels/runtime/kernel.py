@@ -138,12 +138,14 @@ class Problem(NamedTuple):
         tuning_key = f"{self.label}/{self.table}/{default.reach}"
         valid = schedules.alternatives(target, default, self.sums)
         schedule = tuning.choose(backend, target, tuning_key, valid)
+        label = f"{self.label}-{schedule}"
+        warps = schedules.least_warps(target, label)
         instance = self.kernel.template.format(
-            schedule=schedule.instance(target, self.width, self.ragged, self.sums),
+            schedule=schedule.instance(target, self.width, self.ragged, self.sums, warps),
             **{name: _in_cpp(choice) for name, choice in self.choices._asdict().items()},
         )
         spec = KernelSpec(
-            f"{self.label}-{schedule}",
+            label,
             self.kernel.header,
             instance,
             assertions=structs.assertions(self.arguments_struct),

@@ -128,7 +128,8 @@ def attachments(model, module):
         }
     found["input hook"] = lambda: module.register_forward_pre_hook(lambda _, inputs: bend(inputs))
     found["wrapper"] = lambda: in_place_of(model, module, Wrapper(module))
-    if not name.startswith("ParallelTransformerLayer"):  # whose views Megatron takes apart
+    # The forks themselves crash on these: they free a layer's output, and mask scores in place.
+    if not name.startswith(("ParallelTransformerLayer", "FusedScaleMaskSoftmax")):
         found["backward hook"] = lambda: module.register_full_backward_hook(
             lambda _, gradients, __: tuple(
                 g / 2 if g is not None and g.is_floating_point() else g for g in gradients
@@ -170,7 +171,8 @@ def with_z(loss):
 
     def total(logits, *args):
         assert logits.float().dtype == torch.float32
-        return logits.float().logsumexp(-1).square().mean() / 10 + loss(logits, *args)
+        kept = logits.float().clone()  # BigScience's loss overwrites its input
+        return kept.logsumexp(-1).square().mean() / 10 + loss(logits, *args)
 
     return total
 

@@ -166,7 +166,8 @@ def test_rope_angles_gives_the_pipeline_models_embedding(train):
     pipeline = train(ROPE, dtype="fp32")
     repaired = train(f"{ROPE} --no-pipeline-parallel", options="--enable rope-angles", dtype="fp32")
     left = train(f"{ROPE} --no-pipeline-parallel", dtype="fp32")
-    assert_follows(repaired, pipeline, "fp32")
+    # The flat model logs no gradient norm.
+    torch.testing.assert_close(repaired.losses, pipeline.losses, rtol=1e-4, atol=0)
     assert not torch.allclose(left.losses, pipeline.losses, rtol=1e-4, atol=0)
     assert ["rope-angles`" in each.output for each in (pipeline, repaired, left)] == [0, 0, 1]
 

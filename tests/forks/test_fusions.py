@@ -122,7 +122,10 @@ def test_recomputation_under_tensor_parallelism_repeats_sdpas_dropout(fork):
 def test_a_job_needs_no_compiler_after_build(fork, owner, arguments, job, tmp_path):
     train, cache = fork(owner).train, {"MEGATRON_KERNELS_CACHE": tmp_path}
     options = f"--backend={COMPILED} --run {EVERYTHING}"
-    built = train(arguments, command="build", options=options, observed=False, **cache)
+    (logs := tmp_path / "logs").mkdir()
+    logged = f"{arguments} --log-path={logs}" if owner == TK else arguments
+    built = train(logged, command="build", options=options, observed=False, **cache)
+    assert not list(logs.iterdir())
     assert int(built.output.splitlines()[-1].split()[0]) < 40
     job = {**job, **cache, "ranks": 2, "steps": 1, "MEGATRON_KERNELS_NO_JIT": 1}
     assert "softmax_dropout_backward" in train(arguments, options=EVERYTHING, **job).kernels

@@ -10,7 +10,15 @@ from megatron_kernels.backends.base import Target
 from megatron_kernels.backends.schedules import amd, intel, nvidia
 from megatron_kernels.backends.schedules.schedule import COLS_A_VECTOR, Schedule, Table
 
-__all__ = ["TABLES", "Schedule", "Table", "alternatives", "default_schedule", "widths"]
+__all__ = [
+    "TABLES",
+    "Schedule",
+    "Table",
+    "alternatives",
+    "default_schedule",
+    "least_warps",
+    "widths",
+]
 
 TABLES = {"nvidia": nvidia.TABLES, "amd": amd.TABLES, "intel": intel.TABLES}
 
@@ -28,6 +36,11 @@ def default_schedule(target: Target, table: str, kind: str, span: int) -> Schedu
         )
     schedules: list[Schedule] = getattr(tables[table], kind)
     return next(s for s in schedules if s.tier != "resident" or span <= s.cols)
+
+
+def least_warps(target: Target, label: str) -> int:
+    """Returns how many warps of this kernel the compiler must leave room for, or 0."""
+    return amd.GFX90A_WAVES.get(label, 0) if target.arch == "gfx90a" else 0
 
 
 def widths(target: Target) -> list[int]:

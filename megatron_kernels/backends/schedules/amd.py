@@ -68,6 +68,15 @@ _ROWS_WITH_SUMS = Table(
     ragged=RAGGED_WITH_SUMS,
 )
 
+# Left alone, clang 22 gives each of these one or two registers too many for this many waves.
+GFX90A_WAVES = {
+    "softmax_forward-bf16-dropout-resident16x4": 32,
+    "softmax_forward-bf16-dropout-resident32x4": 32,
+    "norm_backward-bf16-bf16-bf16-bf16-rms-resident16x1-prefetch": 20,
+    "norm_backward-bf16-bf16-bf16-bf16-rms-from_output-resident256x2-prefetch": 20,
+    "dropout_add_norm_backward-bf16-bf16-bf16-bf16-streamed512x1": 24,
+}
+
 TABLES = {
     "softmax": _CAUSAL,
     "causal_softmax_backward": _CAUSAL,

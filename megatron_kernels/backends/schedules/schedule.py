@@ -48,12 +48,17 @@ class Schedule(NamedTuple):
             groups //= 2
         return groups
 
-    def instance(self, target: Target, width: int, ragged: bool, sums: int) -> str:
-        """The C++ type, for vectors of `width` elements and a kernel with `sums` column sums."""
+    def instance(self, target: Target, width: int, ragged: bool, sums: int, warps: int = 0) -> str:
+        """The C++ type, for vectors of `width` elements and a kernel with `sums` column sums.
+
+        The compiler must leave room for `warps` on a multiprocessor.
+        """
         vectors = self.vectors * COLS_A_VECTOR // width
         groups = self.groups(target, sums)
         block = self.threads * groups
-        min_blocks = _NVIDIA_REGISTERS // (block * self.registers) if self.registers else 1
+        min_blocks = warps * target.lanes // block
+        if self.registers and target.vendor == "nvidia":
+            min_blocks = _NVIDIA_REGISTERS // (block * self.registers)
         fitting = (target.shared_bytes - _REDUCTION_BYTES) // (block * width * 4)
         shared_sums = min(sums * vectors, fitting) if self.shared_sums else 0
         numbers = (self.threads, vectors, width, ragged, groups, max(min_blocks, 1))

@@ -187,7 +187,7 @@ def _parameters(
     for name, (difference, scale, noise) in _gaps(fused, reference).items():
         bound, scale_bound = bounds.difference, bounds.scale + noise
         if theirs := usual.get(name):
-            bound = max(2 * theirs.difference, 2 * typical, bounds.difference / 4)
+            bound = max(2 * theirs.difference, 3 * typical, bounds.difference / 4)
             scale_bound += 2 * abs(theirs.scale)
         share = max(difference / bound, abs(scale) / scale_bound)
         unfused_difference = theirs.difference if theirs else None

@@ -65,4 +65,6 @@ def gap(ours: Tensor, theirs: Tensor) -> Gap:
     across = float((error - whole * theirs).norm() / theirs.norm())
     # The noise in `theirs` shortens the projection, and few elements cancel less well.
     noise = across**2 + 3 * across / math.sqrt(min(theirs.numel(), 1024))
+    # In trained weights, a few elements can make up nearly all of a gradient.
+    noise = max(noise, 3 * float((error * theirs).norm() / squares.sum()))
     return Gap(difference, max(float(whole), float(median), key=abs), noise)
