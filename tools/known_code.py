@@ -3,8 +3,8 @@
 
     tools/known_code.py forks/* --add megatron.model.rmsnorm:RMSNorm.forward
 
-Each folder holds a `megatron/`, and is named for its fork or version. The table only grows.
-A fingerprint says that the patch computes what that code does, so read the code first.
+Each folder holds a `megatron/` or a `deepspeed/`, and is named for its fork or version. The table
+only grows. A fingerprint says that the patch computes what that code does, so read the code first.
 """
 
 import argparse
@@ -31,13 +31,13 @@ def main() -> None:
     )
     args = parser.parse_args()
     for checkout in args.checkouts:
-        if not (checkout / "megatron").is_dir():
-            parser.error(f"{checkout} has no megatron/; name a checkout")
+        if not any((checkout / package).is_dir() for package in ("megatron", "deepspeed")):
+            parser.error(f"{checkout} has no megatron/ and no deepspeed/; name a checkout")
     for key in args.add or known:
         module, _, name = key.partition(":")
         versions = known.setdefault(key, {})
         for checkout in args.checkouts:
-            if found := fingerprint([checkout / "megatron"], module, name):
+            if found := fingerprint([checkout / module.partition(".")[0]], module, name):
                 if found not in versions:
                     print(f"new: {key} of {checkout.name}")
                 owners = {*versions.get(found, "").split(), checkout.name}

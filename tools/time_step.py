@@ -1,7 +1,7 @@
 """Times a training step of a Megatron-DeepSpeed checkout, with and without the fused kernels.
 
-With no GPU it counts the step instead, as tools/step_counter.py describes. A step is two
-micro-batches in bf16. The recipes gpt and llama are for deepspeedai's fork, and the others for
+With no GPU it counts the step instead, as tools/step_counter.py describes. A step is in bf16.
+The recipes gpt and llama are for deepspeedai's fork, and the others for
 BigScience's. Unfused, gpt needs about 60 GiB. Arguments after `--` go to pretrain_gpt.py.
 """
 
@@ -106,6 +106,10 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--recipe", choices=_RECIPES, default="gpt", help="default: gpt")
     for name in _SIZES:
         parser.add_argument(f"--{name}", type=positive, help="default: the recipe's")
+    parser.add_argument("--micro-batches", type=positive, default=2, help="a step (default: 2)")
+    parser.add_argument(
+        "--fp32-gradients", action="store_true", help="use ZeRO-1, and sum the gradients in fp32"
+    )
     parser.add_argument("--steps", type=positive, default=7, help="that are timed (default: 7)")
     parser.add_argument("--variants", nargs="+", choices=_VARIANTS, default=["unfused", "fused"])
     parser.add_argument("--json", action="store_true")
@@ -113,21 +117,24 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _model_arguments(args: argparse.Namespace, folder: Path) -> list[str]:
+    batch, stage = args.micro_batches * args.micro_batch, int(args.fp32_gradients)
     config = {
-        "train_batch_size": 2 * args.micro_batch,
+        "train_batch_size": batch,
         "train_micro_batch_size_per_gpu": args.micro_batch,
         "gradient_clipping": 1.0,
         "bf16": {"enabled": True},
+        "zero_optimization": {"stage": stage},
+        "data_types": {"grad_accum_dtype": "fp32" if args.fp32_gradients else "bf16"},
     }
     (folder / "deepspeed.json").write_text(json.dumps(config))
     return (
         f"--num-layers={args.layers} --hidden-size={args.hidden} "
         f"--num-attention-heads={args.heads} --make-vocab-size-divisible-by={args.vocabulary} "
         f"--seq-length={args.sequence} --max-position-embeddings={args.sequence} "
-        f"--micro-batch-size={args.micro_batch} --global-batch-size={2 * args.micro_batch} "
+        f"--micro-batch-size={args.micro_batch} --global-batch-size={batch} "
         f"--train-iters={_WARM_UP + args.steps + 1} --lr=1e-4 --split=100,0,0 --eval-iters=0 "
-        "--num-workers=0 --bf16 --deepspeed --deepspeed_config=deepspeed.json --zero-stage=0 "
-        + _RECIPES[args.recipe][1]
+        "--num-workers=0 --bf16 --deepspeed --deepspeed_config=deepspeed.json "
+        f"--zero-stage={stage} " + _RECIPES[args.recipe][1]
     ).split()
 
 

@@ -8,7 +8,7 @@ from types import ModuleType
 from megatron_kernels import settings
 from megatron_kernels.errors import MegatronKernelsError
 
-from . import choices, core, dry_run, fixes, model, stand_ins, startup
+from . import accumulation, choices, core, dry_run, fixes, model, stand_ins, startup
 from .attention import flash, softmax
 from .forks import fork_on_path
 from .patching import ALL_KERNELS, Patch, StandIn, guards, importing, originals, patches, record
@@ -20,11 +20,11 @@ ENABLE = "MEGATRON_KERNELS_ENABLE"
 TRUST = "MEGATRON_KERNELS_TRUST"
 
 # Patches of one module are applied in this order.
-_PARTS = (softmax, model, flash, core, stand_ins, fixes, startup, dry_run)
+_PARTS = (softmax, model, flash, core, accumulation, stand_ins, fixes, startup, dry_run)
 _PATCHES: list[Patch | StandIn] = [patch for part in _PARTS for patch in part.PATCHES]
 # A fusion across two layers could be seen from between them, so this name has no patch.
 _RETIRED = "next-norm"
-_KERNELS = (*choices.FUSIONS, _RETIRED, stand_ins.extensions.OUR_KERNELS)
+_KERNELS = (*choices.FUSIONS, _RETIRED, accumulation.NAME, stand_ins.extensions.OUR_KERNELS)
 NAMES = tuple(dict.fromkeys([*_KERNELS, *(patch.name for patch in _PATCHES)]))
 OPT_IN = (*choices.OPT_IN, "rope-angles", "fp32-positions", "adamw-on-resume")
 

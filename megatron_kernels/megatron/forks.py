@@ -14,10 +14,10 @@ FORKS = {
 }
 
 
-def folders() -> list[Path]:
-    """Of the `megatron` package. megatron-core makes it a namespace, which may have several."""
-    loaded = sys.modules.get("megatron")
-    spec = loaded.__spec__ if loaded else importlib.util.find_spec("megatron")
+def folders(package: str = "megatron") -> list[Path]:
+    """Returns a package's folders. megatron-core makes a namespace, which may have several."""
+    loaded = sys.modules.get(package)
+    spec = loaded.__spec__ if loaded else importlib.util.find_spec(package)
     return [Path(folder) for folder in (spec and spec.submodule_search_locations) or ()]
 
 

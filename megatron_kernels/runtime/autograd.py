@@ -34,7 +34,7 @@ class Gradient:
         needed = ctx.needs_input_grad
         kept: list[Tensor | None] = [None] * len(needed)
         grads = grads[: self._differentiable]
-        if any(grad is not None for grad in grads):
+        if grads[0] is not None or any(grad is not None for grad in grads):
             for slot, grad in enumerate(self._call_type.backward(ctx, *grads)):
                 if needed[slot]:
                     kept[slot] = grad

@@ -180,18 +180,18 @@ class _Operator:
         """Below autograd. A repeated call skips the dispatcher, unless a mode is watching."""
         unwatched = torch_private.dispatch_keys() == torch_private.USUAL_KEYS
         if unwatched and prebuild.state.recording is None:
-            repeat = replays.get(replay.signature(call, self._tensor_slots))
-            if repeat is not None:
-                return repeat(call)
+            key, addresses = replay.signature(call, self._tensor_slots)
+            if repeat := replays.get(key):
+                return repeat(addresses)
         with torch_private.below_autograd():
             return self.op(*call)
 
     def execute(self, *args: Any) -> Any:
         call = self._call_type(*args)
         recording = prebuild.state.recording
-        key = None if recording else replay.signature(call, self._tensor_slots)
+        key, addresses = (None, []) if recording else replay.signature(call, self._tensor_slots)
         if repeat := replays.get(key):
-            return repeat(call)
+            return repeat(addresses)
 
         self.check(call)
         has_fp64 = False

@@ -16,25 +16,31 @@ from megatron_kernels.runtime.launch import VECTOR_BYTES, Launched
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _MAX_REPLAYS = 1024  # shapes may change with every step
+_LARGEST_OFFSET = 2**40  # in bytes; a view of a freed storage has its offset for an address
 
 
-def signature(call: Any, tensor_slots: Sequence[int]) -> tuple[Any, ...] | None:
-    """All that an op's checks and launch look at. None for anything but plain, whole tensors."""
+def signature(call: Any, tensor_slots: Sequence[int]) -> tuple[Any, list[Any]]:
+    """Returns all that an op's checks and launch look at, and the call with addresses for tensors.
+
+    The first is None for anything but plain, whole tensors.
+    """
     parts: list[Any] = [*call]
+    addresses = [*call]
     for slot in tensor_slots:
         t = call[slot]
         if t is not None:
             if type(t) not in _PLAIN_TYPES or t.is_neg():
-                return None
+                return None, addresses
             try:
-                address = t.data_ptr()
+                address = addresses[slot] = t.data_ptr()
             except RuntimeError:  # it has no storage
-                return None
+                return None, addresses
             dtype = t.dtype
-            if address == t.storage_offset() * dtype.itemsize and t.numel():  # its storage is freed
-                return None
+            may_be_freed = address < _LARGEST_OFFSET
+            if may_be_freed and address == t.storage_offset() * dtype.itemsize and t.numel():
+                return None, addresses
             parts[slot] = (t.shape, t.stride(), dtype, t.device, address % VECTOR_BYTES)
-    return (*parts, type(call), backend_for(call[0]))
+    return (*parts, type(call), backend_for(call[0])), addresses
 
 
 class Replay(NamedTuple):
@@ -45,16 +51,17 @@ class Replay(NamedTuple):
     # and outputs, and its distance in bytes from the start of that tensor.
     addresses: list[tuple[int, int, int]]
 
-    def repeat(self, call: Any) -> Any:
+    def repeat(self, starts: list[Any]) -> Any:
+        """`starts` has the arguments' addresses, as `signature` gives them."""
         (instance, earlier_words, partial_sums), device, layouts, addresses = self
         outputs = []
         for shape, strides, dtype in layouts:
             # The quickest of torch's ways to allocate.
             outputs.append(torch.empty_strided(shape, strides, dtype=dtype, device=device))
-        tensors = (*call, *outputs)
+        starts += map(Tensor.data_ptr, outputs)
         words = earlier_words[:]
         for word, tensor, offset in addresses:
-            words[word] = tensors[tensor].data_ptr() + offset
+            words[word] = starts[tensor] + offset
         instance.run(words, partial_sums)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 

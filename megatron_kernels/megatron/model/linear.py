@@ -5,6 +5,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
@@ -43,7 +44,7 @@ def _plan(layers: ModuleType) -> list[Edit]:
     function = getattr(layers, FUNCTION)
     original: Callable[..., Tensor] = function.forward
 
-    @layers.custom_fwd
+    @torch.amp.custom_fwd(device_type="cuda")  # as the fork's has, in a deprecated spelling
     def with_bias(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, fuses: bool, overlaps: bool, split: bool
     ) -> Tensor:

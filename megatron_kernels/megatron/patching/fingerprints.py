@@ -15,7 +15,7 @@ _DEFINITIONS = (ast.FunctionDef, ast.ClassDef)
 
 
 def fingerprint(folders: Sequence[Path], module: str, name: str) -> str | None:
-    """Of all that defines `name`, such as "RMSNorm.forward", in a module of these `megatron/`s.
+    """Of all that defines `name`, such as "RMSNorm.forward", in a module of this package.
 
     None if there is no such code. The module is read and not imported.
     """

@@ -58,8 +58,9 @@ def watch(module: str, *names: str) -> None:
 
 
 def mismatch(module: str, *names: str, trusted: bool) -> Mismatch | None:
+    folders = forks.folders(module.partition(".")[0])
     for name in names:
-        found = fingerprint(forks.folders(), module, name)
+        found = fingerprint(folders, module, name)
         if found is None:
             return Mismatch(f"the source of {module} has no {name}")
         if found not in known.get(f"{module}:{name}", ()) and not trusted:

@@ -188,7 +188,8 @@ def _parameters(
         bound, scale_bound = bounds.difference, bounds.scale + noise
         if theirs := usual.get(name):
             bound = max(2 * theirs.difference, 3 * typical, bounds.difference / 4)
-            scale_bound += 2 * abs(theirs.scale)
+            # Rounding in one layer can scale the gradients of all the layers below it alike.
+            scale_bound += max(2 * abs(theirs.scale), typical)
         share = max(difference / bound, abs(scale) / scale_bound)
         unfused_difference = theirs.difference if theirs else None
         yield Parameter(

@@ -4,10 +4,6 @@ from megatron.global_vars import get_args
 from .mappings import copy_to_tensor_model_parallel_region, reduce_from_tensor_model_parallel_region
 
 
-def custom_fwd(forward):
-    return forward
-
-
 class LinearWithGradAccumulationAndAsyncCommunication(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, weight, bias, fuses, overlaps, splits):
