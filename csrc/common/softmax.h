@@ -116,6 +116,12 @@ MK_DEVICE Floats<N> weigh(const Floats<N>& p, const Floats<N>& factor) {
   return Floats<N>::from([&](int j) MK_INLINE { return p[j] == 0 ? 0.0f : p[j] * factor[j]; });
 }
 
+// The hardware's may be one unit off even at 1, and a row's only key must get exactly 1.
+MK_DEVICE float refined_reciprocal(float x) {
+  const float rough = fast_reciprocal(x);
+  return multiply_add(rough, multiply_add(-x, rough, 1), rough);
+}
+
 template <class T, class S, bool Masked, bool Drops>
 struct SoftmaxForward : RowKernel<S> {
   using Params = SoftmaxParams<T>;
@@ -131,7 +137,7 @@ struct SoftmaxForward : RowKernel<S> {
         [&](auto slot) MK_INLINE { return keys.exponentials(scores(slot), max); });
     const Dropout dropout(p.dropout);  // its seed loads during the reduction
     const float sum = group.reduce(Sum{}, keys.visible, exponentials);
-    const float inverse = sum == 0 ? 0 : fast_reciprocal(sum);
+    const float inverse = sum == 0 ? 0 : refined_reciprocal(sum);
 
     if (Drops && keys.row.exists() && group.member() == 0) {
       p.stats[2 * keys.row.index] = max;

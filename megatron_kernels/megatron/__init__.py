@@ -24,7 +24,7 @@ _PARTS = (softmax, model, flash, core, accumulation, stand_ins, fixes, startup, 
 _PATCHES: list[Patch | StandIn] = [patch for part in _PARTS for patch in part.PATCHES]
 # A fusion across two layers could be seen from between them, so this name has no patch.
 _RETIRED = "next-norm"
-_KERNELS = (*choices.FUSIONS, _RETIRED, accumulation.NAME, stand_ins.extensions.OUR_KERNELS)
+_KERNELS = (*choices.FUSIONS, *choices.SHORTCUTS, _RETIRED, stand_ins.extensions.OUR_KERNELS)
 NAMES = tuple(dict.fromkeys([*_KERNELS, *(patch.name for patch in _PATCHES)]))
 OPT_IN = (*choices.OPT_IN, "rope-angles", "fp32-positions", "adamw-on-resume")
 

@@ -19,6 +19,7 @@ class Fusion(NamedTuple):
 
 
 OPT_IN = ("linear-cross-entropy", "sdpa")
+SHORTCUTS = ("accumulation", "frozen-weights")  # which skip work, and need no kernel
 NOT_OUR_KERNELS = ("sdpa", "flash-sdpa")
 _UNTRIED = "the job's device has yet to be tried"
 

@@ -1,6 +1,7 @@
 """What is known of a training job: its arguments, its device and the kind of its model."""
 
 import dataclasses
+import json
 from argparse import Namespace
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,6 +10,14 @@ from typing import Any
 import torch
 
 from megatron_kernels import backends
+from megatron_kernels.errors import SettingError
+
+
+def read_deepspeed_config(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_text("utf-8")))  # as the forks read it
+    except (OSError, ValueError) as error:
+        raise SettingError(f"the DeepSpeed config {path} cannot be read: {error}") from error
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,10 +75,21 @@ class Job:
     @property
     def changes_length(self) -> bool:
         """Whether sequences vary in length, as in curriculum learning and in generating text."""
-        config = Path(self.option("deepspeed_config", None) or "")
-        return "out_seq_length" in self.args or (
-            config.is_file() and b"curriculum_learning" in config.read_bytes()
-        )
+        return "out_seq_length" in self.args or "curriculum_learning" in str(self.deepspeed_config)
+
+    @property
+    def deepspeed_config(self) -> dict[str, Any]:
+        """DeepSpeed's settings; empty if the job names no file of them."""
+        path = self.option("deepspeed") and self.option("deepspeed_config", None)
+        if not isinstance(path, str) or not Path(path).is_file():
+            return {}
+        return read_deepspeed_config(Path(path))
+
+    @property
+    def micro_batches(self) -> int:
+        """How many a rank takes in one step."""
+        args = self.args
+        return int(args.global_batch_size // (args.micro_batch_size * args.data_parallel_size))
 
     @property
     def positions(self) -> str:

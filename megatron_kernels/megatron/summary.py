@@ -77,8 +77,9 @@ def _sdpa_would_save(job: Job) -> str | None:
         return None
     args = job.args
     stages = args.pipeline_model_parallel_size
-    micro_batches = args.global_batch_size // (args.micro_batch_size * args.data_parallel_size)
-    layers = args.num_layers // stages * min(stages, micro_batches)  # that the first stage holds
+    layers = (
+        args.num_layers // stages * min(stages, job.micro_batches)
+    )  # that the first stage holds
     if job.recomputes_layers or job.option("recompute_granularity") == "selective":
         layers = 1
     heads = args.num_attention_heads // args.tensor_model_parallel_size

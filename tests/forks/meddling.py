@@ -91,6 +91,13 @@ def parametrized(module):
 
 
 @contextlib.contextmanager
+def frozen(weight):
+    weight.requires_grad_(False)
+    yield
+    weight.requires_grad_(True)
+
+
+@contextlib.contextmanager
 def rebound(owner, name):
     """Unlike mock.patch, this keeps a static method static."""
     before = vars(owner).get(name)
@@ -149,6 +156,7 @@ def attachments(model, module):
         found["adapter"] = lambda: in_place_of(model, module, Adapter(module))
     if "weight" in module._parameters:
         found["parametrization"] = lambda: parametrized(module)
+        found["frozen"] = lambda: frozen(module.weight)
     for helper in ("_norm", "forward_torch_softmax"):
         if hasattr(module, helper):
             found[f"own {helper}"] = functools.partial(rebound, module, helper)

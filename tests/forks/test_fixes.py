@@ -228,6 +228,9 @@ def test_step_errors(mock, capsys):
 
 
 PIPELINE = {"deepspeed": True, "no_pipeline_parallel": False, "tensor_model_parallel_size": 2}
+FLAT_WITH_FLASH = dict.fromkeys(
+    ("no_pipeline_parallel", "reset_attention_mask", "use_flash_attn_v2"), True
+)
 RECOMPUTES = {"checkpoint_activations": True, "attention_dropout": 0.1}
 
 
@@ -238,6 +241,7 @@ RECOMPUTES = {"checkpoint_activations": True, "attention_dropout": 0.1}
         ({"reset_attention_mask": True}, {"no_pipeline_parallel": True}, "ignores --reset"),
         ({"sequence_parallel": True, "deepspeed": False}, {"deepspeed": True}, "twice"),
         ({"embed_layernorm": True, "save": "."}, {"deepspeed": False}, "deepspeed_to_megatron"),
+        (FLAT_WITH_FLASH, {"use_flash_attn_v2": False}, "flash-attn-v2 ignores --reset"),
         ({"load": "plain"}, {"deepspeed": False}, "drop --deepspeed"),
         ({"load": "sharded", "deepspeed": False}, {"deepspeed": True}, "add --deepspeed"),
     ],
@@ -255,3 +259,27 @@ def test_a_hazard_is_named_until_it_is_remedied(given, remedy, words, tmp_path, 
 
     assert [words in text for text in warnings()] == [True]
     assert warnings(**remedy) == []
+
+
+@pytest.mark.parametrize(
+    ("dtype", "words"), [(torch.float16, "never scales"), (torch.bfloat16, "grad_accum_dtype")]
+)
+def test_deepspeeds_hazards_are_named_until_zero_is_on(dtype, words, tmp_path):
+    pytest.importorskip("deepspeed", "0.18.3")
+    batches = {"global_batch_size": 8, "micro_batch_size": 2, "data_parallel_size": 2}
+    path = tmp_path / "config.json"
+    args = argparse.Namespace(**PIPELINE, **batches, params_dtype=dtype, deepspeed_config=str(path))
+
+    def warnings(config):
+        path.write_text(config)
+        return [text for hazard in hazards.HAZARDS if (text := hazard(Job(args)))]
+
+    assert [words in text for text in warnings('{"zero_optimization": {"stage": 0}}')] == [True]
+    assert warnings('{"zero_optimization": {"stage": 1}}') == []
+
+
+def test_bf16_resume_says_when_it_cannot_tell_whether_it_is_needed(mock):
+    mock.write({"deepspeed/__init__.py": "", "deepspeed/runtime/__init__.py": ""})
+    source = "class DeepSpeedEngine:\n    def _load_checkpoint(self):\n        return self.shards"
+    with pytest.raises(patching.Mismatch, match="does not contain"):
+        mock.load("bf16-resume", "deepspeed.runtime.engine", source)

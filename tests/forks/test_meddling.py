@@ -122,6 +122,20 @@ def test_only_deepspeeds_call_for_the_loss_gets_anything_but_fp32_logits(tmp_pat
     assert trained.summary("left") == [""]
 
 
+def test_a_frozen_weight_costs_no_product(tmp_path):
+    code = """
+        from torch.utils.flop_counter import FlopCounterMode
+        for frozen in (False, True):
+            layer = model.encoder.layers[0].mlp.dense_h_to_4h.requires_grad_(not frozen)
+            output = layer(torch.ones(4, 2, layer.weight.shape[1], requires_grad=True))[0]
+            with FlopCounterMode(display=False) as counter:
+                output.sum().backward()
+            print("products:", counter.get_total_flops() // (16 * layer.weight.numel()))
+        layer.requires_grad_(True)
+    """
+    assert "products: 2\nproducts: 1\n" in run_with(Miniature(DS, tmp_path), code).output
+
+
 def test_evaluation_keeps_no_layers_output_alive(tmp_path):
     code = """
         import weakref

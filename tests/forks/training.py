@@ -121,7 +121,13 @@ class Fork:
             Workspace.create(checkout, copy, self._environment())
             origin.write_text(str(checkout))
         _write_other_formats(copy)
-        for script in ("observed.py", "generate_with_cache.py", "planting.py", "meddling.py"):
+        for script in (
+            "observed.py",
+            "generate_with_cache.py",
+            "planting.py",
+            "meddling.py",
+            "recording.py",
+        ):
             shutil.copy(Path(__file__).with_name(script), copy)
 
     def _environment(self, released=None, **extra):

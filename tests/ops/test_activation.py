@@ -21,7 +21,7 @@ def test_gelu_is_accurate_at_each_point_and_in_the_tails(device, approximate):
 
 def test_swiglu_gates_with_the_first_half(device):
     y = mk.swiglu(torch.tensor([0.0, 100, -100, 5, 2, 3], device=device))
-    assert y.tolist() == pytest.approx([0, 200, 0], abs=1e-30)
+    assert y.tolist() == pytest.approx([0, 200, 0], rel=2**-22, abs=1e-30)  # rcp.approx, rounded
 
 
 def test_swiglu_can_gate_with_the_second_half(device):

@@ -97,8 +97,9 @@ def _plan_status(checkpointing: ModuleType) -> list[Edit]:
 def _plan_bf16(engine: ModuleType) -> list[Edit]:
     """Without ZeRO, DeepSpeed still writes its bf16 optimizer in shards, but never reads them."""
     load = engine.DeepSpeedEngine._load_checkpoint
-    if not patching.contains(load, "has_zero_optimizer_state = self.zero_optimization() if"):
-        return []
+    if patching.contains(load, "self.zero_optimization() or self.bfloat16_enabled()"):
+        return []  # an older DeepSpeed, which reads them
+    patching.expect(load, "has_zero_optimizer_state = self.zero_optimization() if")
     patching.expect(load, "load_optimizer_states=True", "load_module_only=False")
     bf16_optimizer = engine.BF16_Optimizer
 

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -48,12 +47,6 @@ def _plan_scalar_copies(transformer: ModuleType) -> list[Edit]:
     return [patching.replace(transformer, "torch", _TorchWithoutScalarCopies("torch"))]
 
 
-def _script_takes_t5s_output_for_a_tensor() -> bool:
-    """As the fork's own does, which crashes. A script that works may have trained checkpoints."""
-    script = Path(sys.argv[0])
-    return script.is_file() and b"lm_loss_ = output_tensor.float()" in script.read_bytes()
-
-
 def _name_cross_attention_mask(
     _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -62,7 +55,8 @@ def _name_cross_attention_mask(
 
 
 def _plan_t5(t5_model: ModuleType) -> list[Edit]:
-    if not _script_takes_t5s_output_for_a_tensor():
+    # The fork's own script crashes on this line. One that works may have trained checkpoints.
+    if not patching.script_contains("lm_loss_ = output_tensor.float()"):
         return []
     if not patching.contains(t5_model.T5Model, "enc_moe_losses if self.return_moe_loss else"):
         return []

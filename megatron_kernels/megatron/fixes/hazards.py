@@ -5,6 +5,8 @@ from pathlib import Path
 
 import torch
 
+from megatron_kernels.megatron import patching
+from megatron_kernels.megatron.attention import flash
 from megatron_kernels.megatron.fixes import positions, rope
 from megatron_kernels.megatron.job import Job
 from megatron_kernels.megatron.patching import record
@@ -50,8 +52,13 @@ def _checkpoint_of_the_other_kind(job: Job) -> str | None:
 
 
 def _ignored_document_masks(job: Job) -> str | None:
-    if not (job.option("reset_attention_mask") and job.model.is_pipeline and job.is_causal):
+    if not (job.option("reset_attention_mask") and job.is_causal):
         return None
+    if not job.model.is_pipeline:
+        return (flag := flash.flag(job)) and (
+            f"{flag} ignores --reset-attention-mask, so tokens will see earlier documents; give "
+            "`run` the option `--attention sdpa` in its place"
+        )
     remedy = (
         "add --no-pipeline-parallel" if "no_pipeline_parallel" in job.args else "drop --deepspeed"
     )
@@ -115,11 +122,46 @@ def _wrong_angles(job: Job) -> str | None:
             )
     elif not job.model.is_pipeline and not job.ulysses and "rope-angles" not in record.applied:
         return (
-            "outside the pipeline model, this fork's rotary embedding takes cosines for angles. It "
-            "is left so that checkpoints keep their meaning; for a new model add "
-            "`--enable rope-angles`"
+            "outside the pipeline model, this fork's rotary embedding takes cosines for angles. "
+            "Add `--enable rope-angles` for a new model, and for weights from Hugging Face, the "
+            "pipeline model or another fork. Leave it out only for a checkpoint trained this way"
         )
     return None
+
+
+def _engine_has(phrase: str) -> bool:
+    engine = sys.modules.get("deepspeed.runtime.engine")
+    return engine is not None and patching.contains(engine, phrase)
+
+
+def _is_without_zero(job: Job, dtype: torch.dtype) -> bool:
+    zero = job.deepspeed_config.get("zero_optimization") or {}
+    has_zero = zero is True or zero.get("stage", 0) > 0
+    return job.dtype == dtype and bool(job.deepspeed_config) and not has_zero
+
+
+def _unscaled_loss(job: Job) -> str | None:
+    """Since 0.18.3, DeepSpeed scales the loss only for ZeRO's optimizers."""
+    only_for_zero = "ZeROOptimizer): loss = self.optimizer.scale_if_loss(loss) elif self.torch_auto"
+    if _is_without_zero(job, torch.float16) and _engine_has(only_for_zero):
+        return (
+            "without ZeRO, this DeepSpeed never scales an fp16 loss, yet divides the gradients by "
+            "the scale; set zero_optimization's stage to 1 in its config, or use bf16"
+        )
+    return None
+
+
+def _sums_in_bf16(job: Job) -> str | None:
+    """Since 0.17.6, DeepSpeed no longer chooses fp32 for these sums."""
+    if not _is_without_zero(job, torch.bfloat16) or job.micro_batches < 2:
+        return None
+    asked = job.deepspeed_config.get("data_types", {}).get("grad_accum_dtype")
+    if asked or not _engine_has("is None: grad_accum_dtype = model_dtype"):
+        return None
+    return (
+        f"this DeepSpeed sums the gradients of {job.micro_batches} micro-batches in bf16; in its "
+        "config, set data_types' grad_accum_dtype to fp32 and zero_optimization's stage to 1"
+    )
 
 
 HAZARDS = (
@@ -130,4 +172,6 @@ HAZARDS = (
     _ignored_document_masks,
     _sequence_split_twice,
     _unconvertible_checkpoint,
+    _unscaled_loss,
+    _sums_in_bf16,
 )

@@ -47,6 +47,21 @@ def _plan_pipeline(utils: ModuleType) -> list[Edit]:
     return [Edit(utils, "RotaryEmbedding", create)]
 
 
+def _as_without_curriculum(
+    theirs: Callable[..., Any], self: Any, x: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Under a curriculum the fork passes its tables as a list, which attention cannot take."""
+    if isinstance(tables := kwargs.get("rotary_pos_emb"), list) and x is not None:
+        kwargs["rotary_pos_emb"] = tuple(table.to(x.dtype) for table in tables)
+    return theirs(self, x, *args, **kwargs)
+
+
+def _plan_curriculum(transformer: ModuleType) -> list[Edit]:
+    if not confuses_tables_with_angles():
+        return []
+    return [patching.wrap(transformer.ParallelTransformer, "forward", _as_without_curriculum)]
+
+
 def _plan_angles(transformer: ModuleType) -> list[Edit]:
     if not confuses_tables_with_angles():
         return []
@@ -67,5 +82,6 @@ def _plan_angles(transformer: ModuleType) -> list[Edit]:
 
 PATCHES = (
     Patch("rope-pipeline", "megatron.utils", _plan_pipeline),
+    Patch("rope-curriculum", _TRANSFORMER, _plan_curriculum),
     Patch("rope-angles", _TRANSFORMER, _plan_angles),
 )

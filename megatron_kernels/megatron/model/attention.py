@@ -159,7 +159,7 @@ def _bias(attention: Any, values: Tensor, dtype: torch.dtype) -> alibi.Bias:
 _FORWARDS = {thirds: partial(_deepspeedai, thirds) for thirds in (False, True)}
 
 
-def _slices_in_thirds(transformer: ModuleType) -> bool:
+def slices_in_thirds(transformer: ModuleType) -> bool:
     return patching.contains(transformer.ParallelAttention, "mixed_x_layer.shape[-1] // 3")
 
 
@@ -167,7 +167,7 @@ def _plan(transformer: ModuleType, when: Callable[[ModuleType], bool]) -> list[E
     if not when(transformer):
         return []
     patching.expect_known(transformer, "ParallelAttention.forward")
-    forward = _bigscience if is_bigscience() else _FORWARDS[_slices_in_thirds(transformer)]
+    forward = _bigscience if is_bigscience() else _FORWARDS[slices_in_thirds(transformer)]
     return [patching.wrap(transformer.ParallelAttention, "forward", forward)]
 
 
@@ -189,7 +189,7 @@ def _plan_core(transformer: ModuleType) -> list[Edit]:
 
 
 def _plan_strided(transformer: ModuleType) -> list[Edit]:
-    if not _slices_in_thirds(transformer):
+    if not slices_in_thirds(transformer):
         return []
     patching.expect(transformer.CoreAttention, "key_layer, value_layer, attention_mask):")
     return [patching.wrap(transformer.CoreAttention, "forward", _deepspeedai_core)]
@@ -201,7 +201,7 @@ PATCHES = (
     Patch("sdpa", softmax.MODULE, softmax.expect_known_formula),
     Patch("qkv", _TRANSFORMER, _plan_qkv),
     Patch("strided-attention", _TRANSFORMER, _plan_strided),
-    Patch("grouped-query", _TRANSFORMER, partial(_plan, when=_slices_in_thirds)),
+    Patch("grouped-query", _TRANSFORMER, partial(_plan, when=slices_in_thirds)),
     Patch("fp32-positions", _TRANSFORMER, _plan_bigscience),
     Patch("rope-cache", _TRANSFORMER, _plan_bigscience),
 )

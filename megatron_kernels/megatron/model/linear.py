@@ -1,4 +1,4 @@
-"""deepspeedai's linear layers, which add their bias in a pass of its own."""
+"""deepspeedai's linear layers, which add their bias apart and give frozen weights a gradient."""
 
 import sys
 from collections.abc import Callable
@@ -65,4 +65,24 @@ def _plan(layers: ModuleType) -> list[Edit]:
     return [Edit(function, "forward", staticmethod(forward))]
 
 
-PATCHES = (Patch("linear-bias", MODULE, _plan),)
+def _plan_frozen(layers: ModuleType) -> list[Edit]:
+    patching.expect_known(layers, FUNCTION)
+    function = getattr(layers, FUNCTION)
+    original = function.backward
+
+    @torch.amp.custom_bwd(device_type="cuda")
+    def of_frozen(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        dx = dy.matmul(ctx.saved_tensors[1])
+        if ctx.async_grad_allreduce:
+            dist.all_reduce(dx, group=layers.get_tensor_model_parallel_group())
+        dbias = dy.reshape(-1, dy.shape[-1]).sum(0) if ctx.needs_input_grad[2] else None
+        return dx, None, dbias, None, None, None
+
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        is_frozen = not ctx.needs_input_grad[1] and not ctx.sequence_parallel
+        return (of_frozen if is_frozen and plain.holds("frozen-weights") else original)(ctx, dy)
+
+    return [Edit(function, "backward", staticmethod(backward))]
+
+
+PATCHES = (Patch("linear-bias", MODULE, _plan), Patch("frozen-weights", MODULE, _plan_frozen))

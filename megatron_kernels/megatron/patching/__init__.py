@@ -2,5 +2,5 @@
 
 # ruff: noqa: F401
 from ..forks import fork_on_path
-from .guards import Mismatch, contains, expect, expect_known, watch
+from .guards import Mismatch, contains, expect, expect_known, script_contains, watch
 from .patches import ALL_KERNELS, Edit, Patch, StandIn, record, replace, variant, warn, wrap

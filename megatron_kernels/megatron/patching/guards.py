@@ -8,6 +8,7 @@ import contextlib
 import inspect
 import json
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
@@ -77,6 +78,11 @@ def contains(code: Any, *phrases: str) -> bool:
     except (OSError, TypeError) as error:
         raise Mismatch(f"the source of {code.__name__} cannot be read") from error
     return all(phrase.replace(" ", "") in source for phrase in phrases)
+
+
+def script_contains(text: str) -> bool:
+    script = Path(sys.argv[0])
+    return script.is_file() and text.encode() in script.read_bytes()
 
 
 def expect(code: Any, *phrases: str) -> None:

@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from megatron_kernels import backends, megatron
 from megatron_kernels.errors import MegatronKernelsError
-from megatron_kernels.megatron import accumulation, choices, startup_check
+from megatron_kernels.megatron import choices, startup_check
 from megatron_kernels.megatron.patching import record
 from megatron_kernels.megatron.stand_ins import extensions
 from megatron_kernels.megatron.verify import comparison, dropout, training
@@ -139,7 +139,7 @@ class _Judge:
 
 
 def _suspects() -> list[str]:
-    names = [name for name in (*choices.FUSIONS, accumulation.NAME) if name in record.applied]
+    names = [name for name in (*choices.FUSIONS, *choices.SHORTCUTS) if name in record.applied]
     # Without its stand-in the fork would not start, so that is given stored scores instead.
     names = [*dict.fromkeys("sdpa" if name == "flash-sdpa" else name for name in names)]
     return sorted(names, key=lambda name: name not in _BUILT_ON_OTHERS)

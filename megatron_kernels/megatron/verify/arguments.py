@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from megatron_kernels.errors import SettingError
+from megatron_kernels.megatron.job import read_deepspeed_config
 
 # Each is set only in a fork that has it.
 _QUIET = {
@@ -59,10 +59,7 @@ class Sandbox:
         given.update({name: value for name, value in changes.items() if name in given})
 
     def _quiet_config(self, path: Path, in_fp32: bool) -> str:
-        try:
-            config = json.loads(path.read_text("utf-8"))  # as the forks read it
-        except (OSError, ValueError) as error:
-            raise SettingError(f"the DeepSpeed config {path} cannot be read: {error}") from error
+        config = read_deepspeed_config(path)
         dropped = _DEEPSPEED_REPORTS + _DEEPSPEED_16_BITS * in_fp32
         config = {key: value for key, value in config.items() if key not in dropped}
         if fp16 := config.get("fp16"):

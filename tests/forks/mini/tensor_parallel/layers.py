@@ -6,9 +6,11 @@ from .mappings import copy_to_tensor_model_parallel_region, reduce_from_tensor_m
 
 class LinearWithGradAccumulationAndAsyncCommunication(torch.autograd.Function):
     @staticmethod
+    @torch.amp.custom_fwd(device_type="cuda")
     def forward(ctx, x, weight, bias, fuses, overlaps, splits):
         ctx.save_for_backward(x, weight)
         ctx.use_bias = bias is not None
+        ctx.async_grad_allreduce, ctx.sequence_parallel = overlaps, splits
         return x @ weight.T + (bias if ctx.use_bias else 0)
 
     @staticmethod

@@ -1,0 +1,129 @@
+"""Repairs of deepspeedai's tools/hf2megads_weight_converter.py, in both directions.
+
+It is a script, so its functions can be reached only once it calls into the fork.
+"""
+
+import importlib
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+from torch import Tensor
+
+from megatron_kernels.errors import MegatronKernelsError
+from megatron_kernels.megatron import patching
+from megatron_kernels.megatron.fixes import llama_config
+from megatron_kernels.megatron.model import attention
+from megatron_kernels.megatron.patching import Edit, Patch, guards, record
+from megatron_kernels.megatron.patching.fingerprints import fingerprint
+from megatron_kernels.megatron.patching.patches import is_first_rank
+
+_NAME, _MODULE = "hf-converter", "tools.hf2megads_weight_converter"
+_QKV_CODE = ("refactor._qkv_refactor", "refactor._qkv_refactor_to_hf")
+_EMBEDDING, _OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
+
+
+def _initialize(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    result, script = theirs(*args, **kwargs), sys.modules["__main__"]
+    given = script.get_args()
+    config = _transformers().AutoConfig.from_pretrained(given.hf_ckpt_dir)
+    if why := llama_config.obstacle(config, given) or _missing_checkpoint(given):
+        raise MegatronKernelsError(f"{given.hf_ckpt_dir}: {why}")
+    if given.padded_vocab_size > config.vocab_size and not given.to_hf_ckpt:
+        patching.warn(
+            f"the vocabulary is padded from {config.vocab_size} to {given.padded_vocab_size} "
+            "words, which changes the loss. Unless your tokenizer has added words, give "
+            f"{llama_config.vocabulary_flag(config, given)}, here and in training"
+        )
+    # Only weights are moved, and with bf16 or ZeRO, DeepSpeed would look for an optimizer.
+    given.deepspeed_config = {"train_micro_batch_size_per_gpu": given.micro_batch_size}
+    given.finetune = True
+    for edit in _repairs(script, given, config):
+        setattr(*edit)
+    return result
+
+
+def _transformers() -> Any:
+    return importlib.import_module("transformers")
+
+
+def _missing_checkpoint(given: Any) -> str | None:
+    if given.to_hf_ckpt and not Path(given.load or "", given.load_tag or "latest").exists():
+        return f"--load {given.load} holds no checkpoint, so random weights would be converted"
+    return None
+
+
+def _repairs(script: Any, given: Any, config: Any) -> Iterator[Edit]:
+    is_tied = not given.untie_embeddings_and_output_weights
+
+    def load(theirs: Callable[..., Any], args: Any, no_init: bool) -> Any:
+        """The fork's own rounds to bf16, and imports a name that transformers has moved."""
+        models = _transformers().AutoModelForCausalLM
+        if no_init:
+            config.tie_word_embeddings = is_tied  # or one matrix would overwrite the other
+            return models.from_config(config, torch_dtype=args.params_dtype)
+        if args.load_mode in ("torchbin", "safetensor"):
+            weights = theirs(args, no_init)
+        else:
+            weights = models.from_pretrained(args.hf_ckpt_dir, torch_dtype="auto").state_dict()
+        return {_OUTPUT: weights[_EMBEDDING], **weights} if config.tie_word_embeddings else weights
+
+    def construct(theirs: Callable[..., None], self: Any, model: Any, *args: Any) -> None:
+        theirs(self, model, *args)
+        self.token_vocab = config.vocab_size  # the tokenizer's count leaves its added words out
+        self.more_padded = self.padded_vocab_size - self.token_vocab
+        embedding = str(self.mega_emb_wnum)
+        named = [
+            (n.replace("tied_modules.embed", embedding), p.data)
+            for n, p in model.named_parameters()
+        ]
+        self.ds_model = SimpleNamespace(named_parameters=lambda: named)
+
+    def export(theirs: Callable[..., None], self: Any) -> None:
+        theirs(self)
+        if is_tied and _EMBEDDING in self.hf_dict:
+            self.hf_dict[_OUTPUT] = self.hf_dict[_EMBEDDING]
+
+    # The script saves from the last stage, and transformers 5 writes nothing but on rank 0.
+    saver = {"is_pipeline_last_stage": is_first_rank}
+    yield Edit(script, "mpu", SimpleNamespace(**vars(script.mpu) | saver))
+    yield patching.wrap(script, "load_hf_weights", load)
+    yield patching.wrap(script.refactor, "__init__", construct)
+    yield patching.wrap(script.refactor, "transform_from_megads_to_hf", export)
+    is_grouped = given.num_key_value_heads != given.num_attention_heads
+    if not is_grouped and attention.slices_in_thirds(sys.modules["megatron.model.transformer"]):
+        yield from _reorder_qkv(script, given.kv_channels)
+
+
+def _reorder_qkv(script: Any, features: int) -> Iterator[Edit]:
+    """The converter has each head's Q, K and V together. The model has all of Q, then K, then V."""
+    path = Path(script.__file__)
+    for name in _QKV_CODE:
+        found = fingerprint([path.parent], f"tools.{path.stem}", name)
+        if found not in guards.known[f"{_MODULE}:{name}"] and _NAME not in record.trusted:
+            raise MegatronKernelsError(
+                f"{name} in {path} has been edited, so its order of Q, K and V is not known. If it "
+                f"still goes head by head, give `run` the option `--trust {_NAME}`; if it gives "
+                f"the model's thirds, `--disable {_NAME}`"
+            )
+
+    def in_thirds(theirs: Callable[..., Tensor], *args: Any) -> Tensor:
+        return theirs(*args).unflatten(0, (-1, 3, features)).transpose(0, 1).flatten(0, 2)
+
+    def by_head(theirs: Callable[..., None], self: Any, name: str, qkv: Tensor, layer: int) -> None:
+        thirds = qkv.detach().unflatten(0, (3, -1, features))
+        theirs(self, name, thirds.transpose(0, 1).flatten(0, 2), layer)
+
+    yield patching.wrap(script.refactor, "_qkv_refactor", in_thirds)
+    yield patching.wrap(script.refactor, "_qkv_refactor_to_hf", by_head)
+
+
+def _plan(initialize: ModuleType) -> list[Edit]:
+    if not patching.script_contains("def load_hf_weights(args, no_init)"):
+        return []
+    return [patching.wrap(initialize, "initialize_megatron", _initialize)]
+
+
+PATCHES = (Patch(_NAME, "megatron.initialize", _plan),)

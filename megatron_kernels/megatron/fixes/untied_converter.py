@@ -1,0 +1,60 @@
+"""Lets deepspeed_to_megatron.py convert a pipeline model with an output layer of its own.
+
+The script takes the last layer that has weights for the final norm.
+"""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from megatron_kernels.megatron import patching
+from megatron_kernels.megatron.patching import Edit, Patch
+
+_OUTPUT = "lm_head.weight"
+
+
+def _output_shards(checkpoint: Any) -> list[torch.Tensor]:
+    """Returns each tensor-parallel rank's part of the output layer; none if that is tied."""
+    names = {path: Path(path).name.partition("-")[0] for path in checkpoint.layer_files}
+    last = max(names.values(), key=lambda name: int(name.rpartition("_")[2]), default=None)
+    layers = [torch.load(path, map_location="cpu") for path in names if names[path] == last]
+    return [layer[_OUTPUT] for layer in layers if _OUTPUT in layer]
+
+
+def _layer_keys(theirs: Callable[[Any], list[str]], checkpoint: Any) -> list[str]:
+    checkpoint.output_shards = _output_shards(checkpoint)
+    return theirs(checkpoint)[:-1] if checkpoint.output_shards else theirs(checkpoint)
+
+
+def _create(theirs: Callable[..., Any], checkpoint: Any, rank: int, stage: int, *args: Any) -> Any:
+    state = theirs(checkpoint, rank, stage, *args)
+    if checkpoint.output_shards and stage == checkpoint.pp_degree - 1:
+        weight = torch.cat(checkpoint.output_shards).chunk(checkpoint.tp_degree)[rank].clone()
+        state["model"]["language_model"]["output_layer"] = {"weight": weight}
+        del state["model"]["word_embeddings_for_head"]
+    return state
+
+
+def _construct(theirs: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    setattr(*patching.wrap(sys.modules["__main__"], "_create_rank_checkpoint", _create))
+    theirs(*args, **kwargs)
+
+
+def _plan(module: ModuleType) -> list[Edit]:
+    if not patching.script_contains("def _create_rank_checkpoint") or patching.script_contains(
+        "output_layer"
+    ):
+        return []
+    cls = module.DeepSpeedCheckpoint
+    patching.expect(cls, "transformer_layers = self.layer_keys[1:-1]")
+    return [
+        patching.wrap(cls, "_get_layer_keys", _layer_keys),
+        patching.wrap(cls, "__init__", _construct),
+    ]
+
+
+PATCHES = (Patch("untied-converter", "deepspeed_checkpoint", _plan, where="anywhere"),)
