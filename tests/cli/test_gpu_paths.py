@@ -204,6 +204,8 @@ def test_the_page_of_a_gpu(monkeypatch, tmp_path):
         ("/opt/rocm/bin/clang++ (19.1) failed", "<path> (19.1) failed"),
         ('File "/scratch/project_1/a.py", line 3', 'File "<path>", line 3'),
         ("-I/appl/cuda -ccbin=/usr/bin/g++", "-I<path> -ccbin=<path>"),
+        ("-isystem/appl/rocm '-iquote../x/y'", "-isystem<path> '-iquote<path>'"),
+        ("\x1b[01m\x1b[K/appl/a.h:3:\x1b[m error", "<path>:3: error"),
         ("at /users/My Name/.cache/x: full", "at <path>: full"),
         ("in ~/kernels and ../secret/b.h", "in <path> and <path>"),
         ("Anna on NID0042, torch_anna", "<user> on <host>, torch_<user>"),
