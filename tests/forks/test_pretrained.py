@@ -123,6 +123,22 @@ def test_a_gpt2_is_refused(fork, transformers, tmp_path):
 
 
 @pytest.mark.fork
+def test_a_checkpoint_that_would_become_another_model_is_refused(fork, transformers, tmp_path):
+    deepspeedai, model = fork(DEEPSPEEDAI), f"{LLAMA} {UNTIED} --tensor-model-parallel-size=2"
+    other = f"{model} --layernorm-epsilon=1e-3 --save={tmp_path} --save-interval=1"
+    deepspeedai.train(other, steps=1, ranks=2)
+    save_llama(transformers, tmp_path / "hf")
+    back = f"{LLAMA} {UNTIED} --hf-ckpt-dir={tmp_path}/hf --to-hf-ckpt --load={tmp_path}"
+    assert (
+        "trained without --layernorm-eps"
+        in deepspeedai.train(back, script=CONVERTER, status=1).errors
+    )
+    folders = f"--input_folder={tmp_path}/global_step1", f"--output_folder={tmp_path}/one"
+    with pytest.raises(AssertionError, match=r"would scramble the gated MLP's .* --target_tp 2"):
+        deepspeedai.tool("tools/convert_checkpoint/deepspeed_to_megatron.py", *folders)
+
+
+@pytest.mark.fork
 def test_an_untied_pipeline_checkpoint_becomes_a_flat_one(fork, tmp_path):
     deepspeedai, model = fork(DEEPSPEEDAI), f"{LLAMA} {UNTIED}"
     job = {"dtype": "fp32", "options": "--enable rope-angles"}

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from megatron_kernels.errors import MegatronKernelsError
@@ -29,14 +30,10 @@ def _initialize(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     result, script = theirs(*args, **kwargs), sys.modules["__main__"]
     given = script.get_args()
     config = _transformers().AutoConfig.from_pretrained(given.hf_ckpt_dir)
-    if why := llama_config.obstacle(config, given) or _missing_checkpoint(given):
+    if why := llama_config.obstacle(config, given) or _checkpoint_obstacle(config, given):
         raise MegatronKernelsError(f"{given.hf_ckpt_dir}: {why}")
-    if given.padded_vocab_size > config.vocab_size and not given.to_hf_ckpt:
-        patching.warn(
-            f"the vocabulary is padded from {config.vocab_size} to {given.padded_vocab_size} "
-            "words, which changes the loss. Unless your tokenizer has added words, give "
-            f"{llama_config.vocabulary_flag(config, given)}, here and in training"
-        )
+    if warning := _vocabulary_warning(config, given, max(script.get_tokenizer().vocab.values())):
+        patching.warn(warning)
     # Only weights are moved, and with bf16 or ZeRO, DeepSpeed would look for an optimizer.
     given.deepspeed_config = {"train_micro_batch_size_per_gpu": given.micro_batch_size}
     given.finetune = True
@@ -49,9 +46,36 @@ def _transformers() -> Any:
     return importlib.import_module("transformers")
 
 
-def _missing_checkpoint(given: Any) -> str | None:
-    if given.to_hf_ckpt and not Path(given.load or "", given.load_tag or "latest").exists():
+def _checkpoint_obstacle(config: Any, given: Any) -> str | None:
+    if not given.to_hf_ckpt:
+        return None
+    latest = Path(given.load or "", "latest")
+    tag = given.load_tag or (latest.read_text().strip() if latest.is_file() else "")
+    states = latest.parent / tag / "mp_rank_00_model_states.pt"
+    if not states.is_file():
         return f"--load {given.load} holds no checkpoint, so random weights would be converted"
+    trained_with = torch.load(states, map_location="cpu")["args"]
+    if flags := llama_config.missing_flags(config, trained_with):
+        return (
+            f"the checkpoint was trained without {' '.join(flags)}, so this config.json describes "
+            "another model. Name a folder whose config.json has the values of that training"
+        )
+    return None
+
+
+def _vocabulary_warning(config: Any, given: Any, last_word: int) -> str | None:
+    if last_word >= config.vocab_size:
+        return (
+            f"the tokenizer has words beyond the model's {config.vocab_size}, such as the [PAD] "
+            "that the fork adds. They have no row in the converted weights, in either direction. "
+            "Name a word of the model as pad_token in tokenizer_config.json"
+        )
+    if given.padded_vocab_size > config.vocab_size:
+        return (
+            f"the vocabulary is padded from {config.vocab_size} to {given.padded_vocab_size} "
+            f"words, which changes the loss. Give {llama_config.vocabulary_flag(config, given)}, "
+            "here and in training"
+        )
     return None
 
 

@@ -15,12 +15,16 @@ def obstacle(config: Any, args: Namespace) -> str | None:
             "the converter needs the pipeline model: give --deepspeed, without "
             "--no-pipeline-parallel, and with --zero-stage 0 or 1"
         )
-    if flags := [flag for flag, is_met in _requirements(config, args) if not is_met]:
+    if flags := missing_flags(config, args):
         return (
             "these arguments describe another model than its config.json. Here and in training, "
             f"give {' '.join(flags)}"
         )
     return None
+
+
+def missing_flags(config: Any, args: Namespace) -> list[str]:
+    return [flag for flag, is_met in _requirements(config, args) if not is_met]
 
 
 def _rotary(config: Any) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from megatron_kernels.errors import MegatronKernelsError
 from megatron_kernels.megatron import patching
 from megatron_kernels.megatron.patching import Edit, Patch
 
@@ -39,9 +40,26 @@ def _create(theirs: Callable[..., Any], checkpoint: Any, rank: int, stage: int, 
     return state
 
 
-def _construct(theirs: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def _construct(theirs: Callable[..., None], checkpoint: Any, *args: Any, **kwargs: Any) -> None:
     setattr(*patching.wrap(sys.modules["__main__"], "_create_rank_checkpoint", _create))
-    theirs(*args, **kwargs)
+    theirs(checkpoint, *args, **kwargs)
+    ranks = checkpoint.original_tp_degree
+    if checkpoint.tp_degree != ranks and (weights := _interleaved(vars(checkpoint.get_args()))):
+        raise MegatronKernelsError(
+            f"this script would scramble {weights} in joining the tensor-parallel ranks; "
+            f"give --target_tp {ranks}"
+        )
+
+
+def _interleaved(given: dict[str, Any]) -> str | None:
+    """Names a weight of which each rank has several parts, so that joining them mixes those."""
+    if given.get("swiglu") or given.get("glu_activation"):
+        return "the gated MLP's weights"
+    # The fork got that order with this option. A checkpoint itself does not say which it has.
+    in_thirds = "ds_sequence_parallel_fpdt" in given
+    if in_thirds and given["num_key_value_heads"] == given["num_attention_heads"]:
+        return "Q, K and V"
+    return None
 
 
 def _plan(module: ModuleType) -> list[Edit]:
