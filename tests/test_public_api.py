@@ -54,7 +54,7 @@ FLAGS = {
     "report": "--backend --ops --json --minutes --out",
     "build": "--backend --ops --json --arch --dtype --width --kernel --run",
     "run": "--attention --workers --disable --enable --trust",
-    "verify": "--steps --json --attention --workers --disable --enable --trust",
+    "verify": "--steps --no-fp32 --json --attention --workers --disable --enable --trust",
     "cache": "--clear --tuning --json",
 }
 

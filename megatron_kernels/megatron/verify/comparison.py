@@ -184,12 +184,14 @@ def _parameters(
     usual = _gaps(unfused, reference) if truth else {}
     # One tensor's error varies by chance, so none is held to less than the typical one.
     typical = statistics.median([gap.difference for gap in usual.values()] or [0])
-    for name, (difference, scale, noise) in _gaps(fused, reference).items():
+    for name, (difference, scale, noise, focus) in _gaps(fused, reference).items():
         bound, scale_bound = bounds.difference, bounds.scale + noise
         if theirs := usual.get(name):
             bound = max(2 * theirs.difference, 3 * typical, bounds.difference / 4)
-            # Rounding in one layer can scale the gradients of all the layers below it alike.
-            scale_bound += max(2 * abs(theirs.scale), typical)
+            # On trained weights, rounding in one layer can scale the gradients below it alike,
+            # and errors do not cancel where a few elements make up nearly all of a gradient.
+            rounding = typical * (1 + 3 * focus)
+            scale_bound = noise + max(bounds.scale + 2 * abs(theirs.scale), rounding)
         share = max(difference / bound, abs(scale) / scale_bound)
         unfused_difference = theirs.difference if theirs else None
         yield Parameter(

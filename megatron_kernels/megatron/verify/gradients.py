@@ -45,6 +45,7 @@ class Gap(NamedTuple):
     difference: float  # |ours - theirs| / |theirs|
     scale: float  # by how much ours is the larger, along theirs
     scale_noise: float  # the scale that the rest of the difference may give by chance
+    focus: float = 0.0  # 1 if one element is all of theirs, and 1 / sqrt(n) if n share it evenly
 
 
 def gap(ours: Tensor, theirs: Tensor) -> Gap:
@@ -65,6 +66,5 @@ def gap(ours: Tensor, theirs: Tensor) -> Gap:
     across = float((error - whole * theirs).norm() / theirs.norm())
     # The noise in `theirs` shortens the projection, and few elements cancel less well.
     noise = across**2 + 3 * across / math.sqrt(min(theirs.numel(), 1024))
-    # In trained weights, a few elements can make up nearly all of a gradient.
-    noise = max(noise, 3 * float((error * theirs).norm() / squares.sum()))
-    return Gap(difference, max(float(whole), float(median), key=abs), noise)
+    focus = float(theirs.square().norm() / squares.sum())
+    return Gap(difference, max(float(whole), float(median), key=abs), noise, focus)

@@ -46,9 +46,10 @@ class GradientDescent:
             parameter.grad = None
 
     def step(self):
-        for parameter in self.parameters:
+        trained = [parameter for parameter in self.parameters if parameter.grad is not None]
+        for parameter in trained:
             parameter.data -= get_args().lr * parameter.grad
-        return torch.stack([parameter.grad.float().norm() for parameter in self.parameters]).norm()
+        return torch.stack([parameter.grad.float().norm() for parameter in trained]).norm()
 
 
 def setup_model_and_optimizer(model_provider):

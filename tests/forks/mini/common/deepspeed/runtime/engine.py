@@ -22,4 +22,4 @@ class DeepSpeedEngine(torch.nn.Module):
         return outputs
 
     def _load_checkpoint(self):
-        pass
+        return self.zero_optimization() or self.bfloat16_enabled()
