@@ -1,6 +1,7 @@
 """What is known of a training job: its arguments, its device and the kind of its model."""
 
 import dataclasses
+import functools
 import json
 from argparse import Namespace
 from collections.abc import Iterable
@@ -77,7 +78,7 @@ class Job:
         """Whether sequences vary in length, as in curriculum learning and in generating text."""
         return "out_seq_length" in self.args or "curriculum_learning" in str(self.deepspeed_config)
 
-    @property
+    @functools.cached_property
     def deepspeed_config(self) -> dict[str, Any]:
         """DeepSpeed's settings; empty if the job names no file of them."""
         path = self.option("deepspeed") and self.option("deepspeed_config", None)
