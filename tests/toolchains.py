@@ -14,7 +14,7 @@ _PROGRAMS = {"mpich": "mpich/bin/mpiexec", "ocloc": "ocloc/bin/ocloc"}
 
 
 def require(name: str) -> Path:
-    """The main program of a component of tools/install_toolchains.sh."""
+    """Returns the main program of a component of tools/install_toolchains.sh, or its folder."""
     if program := _find(name):
         return program
     message = f"{name} is not installed: run `tools/install_toolchains.sh {name}`"
@@ -24,6 +24,9 @@ def require(name: str) -> Path:
 
 
 def _find(name: str) -> Path | None:
+    if name == "core":
+        folder = settings.toolchains_folder() / name
+        return folder if (folder / "megatron").is_dir() else None
     if name in _PROGRAMS:
         return host.first_program([settings.toolchains_folder() / _PROGRAMS[name]])
     backend_name, arch = _COMPILERS[name]

@@ -1,7 +1,8 @@
-"""A scratch copy of a Megatron-DeepSpeed checkout, with English text ready to train on.
+"""A scratch copy of a Megatron checkout, with data ready to train on.
 
 A copy, because the forks build their dataset helper in place. Nothing is downloaded: the text is
-Python's language reference, and the vocabulary has one word for each ASCII character.
+Python's language reference, and the vocabulary has one word for each ASCII character. Megatron-LM
+makes up data of its own.
 """
 
 import json
@@ -29,14 +30,21 @@ class Workspace:
         built = shutil.ignore_patterns("__pycache__", "*.so", "build")
         for name in ("megatron", "tools"):
             shutil.copytree(checkout / name, folder / name, ignore=built)
-        for script in checkout.glob("pretrain_*.py"):
+        for script in checkout.glob("*.py"):
             shutil.copy(script, folder)
         workspace = cls(folder)
-        workspace._write_data(environment)
+        if not workspace.is_megatron_lm:
+            workspace._write_data(environment)
         return workspace
 
     @property
+    def is_megatron_lm(self) -> bool:
+        return (self.folder / "megatron/training").is_dir()
+
+    @property
     def data_arguments(self) -> list[str]:
+        if self.is_megatron_lm:
+            return ["--mock-data", "--tokenizer-type=NullTokenizer", "--vocab-size=127"]
         return [*self._tokenizer_arguments, "--data-path=text_text_document", "--data-impl=mmap"]
 
     @property

@@ -1,14 +1,14 @@
 #!/usr/bin/env bash
 # Installs what the tests need to build for every vendor on a machine with no GPU.
 #
-#   tools/install_toolchains.sh [nvcc] [hip] [hip7] [sycl] [ocloc] [mpich]    (default: all of them)
+#   tools/install_toolchains.sh [nvcc] [hip] [hip7] [sycl] [ocloc] [mpich] [core]    (default: all)
 #
 # Everything goes under $MEGATRON_KERNELS_TOOLCHAINS, where the package looks for it. It needs no
 # root, and running it again does only what is missing. It needs x86-64 Linux and micromamba, mamba
 # or conda; hip, hip7 and ocloc also need Debian's apt.
 set -euo pipefail
 
-readonly ALL=(nvcc hip hip7 sycl ocloc mpich)
+readonly ALL=(nvcc hip hip7 sycl ocloc mpich core)
 read -r root <<< "${MEGATRON_KERNELS_TOOLCHAINS:-}"  # drops stray spaces, as the package does
 root=${root:-${XDG_DATA_HOME:-$HOME/.local/share}/megatron_kernels/toolchains}
 root=$(realpath -m "${root/#\~/"$HOME"}")
@@ -105,6 +105,12 @@ install_mpich() {
   from_conda "$root/mpich" mpich
 }
 
+# The newest megatron-core that is supported, beside the oldest in the tests' own environment.
+install_core() {
+  python3 -m pip install --quiet --upgrade --no-deps --python-version 3.12 --only-binary :all: \
+    --ignore-requires-python --target "$root/core" megatron-core==0.21.0
+}
+
 components=("${@:-${ALL[@]}}")
 for component in "${components[@]}"; do
   [[ " ${ALL[*]} " == *" $component "* ]] || die "unknown component $component; choose from ${ALL[*]}"
@@ -112,7 +118,8 @@ done
 
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
-declare -A folders=([nvcc]=cuda [hip]=rocm [hip7]=rocm7 [sycl]=sycl [ocloc]=ocloc [mpich]=mpich)
+declare -A folders=([nvcc]=cuda [hip]=rocm [hip7]=rocm7 [sycl]=sycl [ocloc]=ocloc [mpich]=mpich
+  [core]=core)
 mkdir -p "$root/.installed"
 for component in "${components[@]}"; do
   # The stamp is the recipe itself, written last: an edited or interrupted one is run again.

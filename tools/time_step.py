@@ -1,13 +1,14 @@
-"""Times a training step of a Megatron-DeepSpeed checkout, with and without the fused kernels.
+"""Times a training step of a Megatron checkout, with and without the fused kernels.
 
 With no GPU it counts the step instead, as tools/step_counter.py describes. A step is in bf16.
-The recipes gpt and llama are for deepspeedai's fork, and the others for
+The recipes gpt and llama are for deepspeedai's fork and for Megatron-LM, and the others for
 BigScience's. Unfused, gpt needs about 60 GiB. Arguments after `--` go to pretrain_gpt.py.
 """
 
 import argparse
 import collections
 import functools
+import importlib
 import itertools
 import json
 import os
@@ -43,6 +44,12 @@ _LLAMA = (
     "--use-rotary-position-embeddings --disable-bias-linear --no-query-key-layer-scaling "
     "--attention-dropout=0 --hidden-dropout=0"
 )
+_MEGATRON_LM_SPELLING = {
+    "--num-key-value-heads=8": "--group-query-attention --num-query-groups=8",
+    "--normalization=rmsnorm": "--normalization=RMSNorm",
+    "--use-rotary-position-embeddings": "--position-embedding-type=rope",
+    "--no-query-key-layer-scaling": "",
+}
 _BLOOM = "--position-embedding-type=alibi --embed-layernorm"
 _RECIPES = {
     "gpt": ((24, 1024, 16, 2048, 50304, 4), ""),
@@ -84,7 +91,11 @@ def main() -> None:
             workspace = Workspace.create(args.checkout, Path(folder))
         except (FileNotFoundError, RuntimeError) as error:
             parser.error(str(error))
-        arguments = [*_model_arguments(args, Path(folder)), *workspace.data_arguments]
+        arguments = [*_model_arguments(args), *workspace.data_arguments]
+        if workspace.is_megatron_lm:
+            arguments = _for_megatron_lm(arguments, args.fp32_gradients)
+        else:
+            arguments += _deepspeed_arguments(args, Path(folder))
         results = {
             name: _train(name, Path(folder), [*arguments, *words[end + 1 :]])
             for name in dict.fromkeys(args.variants)
@@ -108,7 +119,9 @@ def _parser() -> argparse.ArgumentParser:
         parser.add_argument(f"--{name}", type=positive, help="default: the recipe's")
     parser.add_argument("--micro-batches", type=positive, default=2, help="a step (default: 2)")
     parser.add_argument(
-        "--fp32-gradients", action="store_true", help="use ZeRO-1, and sum the gradients in fp32"
+        "--fp32-gradients",
+        action="store_true",
+        help="shard the optimizer, and sum the gradients in fp32",
     )
     parser.add_argument("--steps", type=positive, default=7, help="that are timed (default: 7)")
     parser.add_argument("--variants", nargs="+", choices=_VARIANTS, default=["unfused", "fused"])
@@ -116,7 +129,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _model_arguments(args: argparse.Namespace, folder: Path) -> list[str]:
+def _deepspeed_arguments(args: argparse.Namespace, folder: Path) -> list[str]:
     batch, stage = args.micro_batches * args.micro_batch, int(args.fp32_gradients)
     config = {
         "train_batch_size": batch,
@@ -127,14 +140,24 @@ def _model_arguments(args: argparse.Namespace, folder: Path) -> list[str]:
         "data_types": {"grad_accum_dtype": "fp32" if args.fp32_gradients else "bf16"},
     }
     (folder / "deepspeed.json").write_text(json.dumps(config))
+    return ["--deepspeed", "--deepspeed_config=deepspeed.json", f"--zero-stage={stage}"]
+
+
+def _for_megatron_lm(arguments: list[str], fp32_gradients: bool) -> list[str]:
+    gradients = "--use-distributed-optimizer" if fp32_gradients else "--grad-reduce-in-bf16"
+    words = [_MEGATRON_LM_SPELLING.get(word, word) for word in arguments]
+    return " ".join([*words, gradients, "--no-create-attention-mask-in-dataloader"]).split()
+
+
+def _model_arguments(args: argparse.Namespace) -> list[str]:
+    batch = args.micro_batches * args.micro_batch
     return (
         f"--num-layers={args.layers} --hidden-size={args.hidden} "
         f"--num-attention-heads={args.heads} --make-vocab-size-divisible-by={args.vocabulary} "
         f"--seq-length={args.sequence} --max-position-embeddings={args.sequence} "
         f"--micro-batch-size={args.micro_batch} --global-batch-size={batch} "
         f"--train-iters={_WARM_UP + args.steps + 1} --lr=1e-4 --split=100,0,0 --eval-iters=0 "
-        "--num-workers=0 --bf16 --deepspeed --deepspeed_config=deepspeed.json "
-        f"--zero-stage={stage} " + _RECIPES[args.recipe][1]
+        "--eval-interval=1000 --num-workers=0 --bf16 " + _RECIPES[args.recipe][1]
     ).split()
 
 
@@ -198,11 +221,15 @@ def _format(results: dict[str, dict[str, Any]]) -> str:
     return f"{title}\n\n{output.table(['', *results], rows)}"
 
 
+def _training_module() -> Any:
+    is_megatron_lm = Path("megatron/training").is_dir()
+    return importlib.import_module("megatron.training" + ".training" * is_megatron_lm)
+
+
 def measure(result: Path) -> None:
     """In the training process: times each step after the warm-up, and profiles the last."""
-    from megatron import get_args, training
-
-    train_step = training.train_step
+    training = _training_module()
+    train_step, get_args = training.train_step, training.get_args
     new_meter = functools.cache(lambda: Meter(_WARM_UP))  # once the fork has chosen its device
 
     def timed(*args: Any, **kwargs: Any) -> Any:
@@ -255,13 +282,10 @@ def count(result: Path) -> None:
     import observed  # which sends the fork down its GPU branches
     import step_counter
 
-    observed.leave_collectives_to_gloo()
-    if Path("megatron/core").is_dir():
+    observed.do_without_gpu()
+    if Path("megatron/core/sequence_parallel").is_dir():  # deepspeedai's
         observed.pretend("cuda")
-    else:
-        observed.redirect_cuda()
-    from megatron import training
-
+    training = _training_module()
     counter, train_step, steps = step_counter.Counter(), training.train_step, itertools.count(1)
     step_counter.use_gpu_kernels(counter)
 

@@ -57,11 +57,13 @@ def install(
         )
     record.disabled, record.enabled, record.trusted = asked
     record.off = disabled | (set(OPT_IN) - enabled)
+    record.applied -= record.off  # of which the specs may have checked some
     if installed:
         return
     for patch in _PATCHES:
         if isinstance(patch, StandIn):
-            _finder.suppliers[patch.module] = partial(patches.loader_for, patch)
+            alike = [p for p in _PATCHES if isinstance(p, StandIn) and p.module == patch.module]
+            _finder.suppliers[patch.module] = partial(patches.loader_for, alike)
         else:
             _finder.after_import[patch.module] = _patch_module
     for code in guards.known:

@@ -1,6 +1,6 @@
 """Which fusions a job has a use for, and what keeps one out. The summary is printed from this."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -19,13 +19,18 @@ class Fusion(NamedTuple):
 
 
 OPT_IN = ("linear-cross-entropy", "sdpa")
-SHORTCUTS = ("accumulation", "frozen-weights")  # which skip work, and need no kernel
+SHORTCUTS = ("accumulation", "frozen-weights", "optimizer")  # which skip work, and need no kernel
 NOT_OUR_KERNELS = ("sdpa", "flash-sdpa")
 _UNTRIED = "the job's device has yet to be tried"
 
 
+def fusions(job: Job) -> Mapping[str, Fusion]:
+    return job.own_fusions or FUSIONS
+
+
 def uses(job: Job, name: str) -> bool:
-    return bool(FUSIONS[name].wanted(job)) and why_not(job, name) is None
+    fusion = fusions(job).get(name)
+    return bool(fusion and fusion.wanted(job)) and why_not(job, name) is None
 
 
 def why_not(job: Job, name: str) -> str | None:
@@ -36,7 +41,7 @@ def why_not(job: Job, name: str) -> str | None:
     # DeepSpeed then has an attention, an MLP and a loss of its own.
     fpdt = job.given("ds_sequence_parallel_fpdt") if name != "norm" else None
     absent = None if name in record.applied else "code that it builds on is absent"
-    return fpdt or FUSIONS[name].obstacle(job) or absent
+    return fpdt or fusions(job)[name].obstacle(job) or absent
 
 
 def _softmax_obstacle(job: Job) -> str | None:
@@ -83,7 +88,7 @@ def _linear_loss_obstacle(job: Job) -> str | None:
     return _head_obstacle(job) or job.given("enable_zbh1_pipeline")
 
 
-def _sdpa_obstacle(job: Job) -> str | None:
+def sdpa_obstacle(job: Job) -> str | None:
     if flag := flash.flag(job):
         return flag
     if not job.is_causal:
@@ -111,7 +116,7 @@ def _attention_problem(job: Job) -> Problem:
     """Q, K and V are views of one projection. Any other call is tried when the model makes it."""
     args, rate = job.args, job.args.attention_dropout * _drops_attention(job)
     ranks = args.tensor_model_parallel_size * job.option("ds_sequence_parallel_size", 1)
-    groups = job.option("num_key_value_heads", None) or args.num_attention_heads
+    groups = job.key_value_heads
     heads = args.num_attention_heads // groups
     shape = args.seq_length, args.micro_batch_size, max(groups // ranks, 1), heads + 2
     mixed = torch.empty(*shape, args.kv_channels, dtype=job.dtype, device="meta")
@@ -144,6 +149,6 @@ FUSIONS = {
         lambda job: "num_key_value_heads" in job.args,
         lambda job: job.ulysses or (None if flash.stands_in(job) else flash.flag(job)),
     ),
-    "sdpa": Fusion(lambda job: not flash.stands_in(job), _sdpa_obstacle),
+    "sdpa": Fusion(lambda job: not flash.stands_in(job), sdpa_obstacle),
     "flash-sdpa": Fusion(flash.stands_in, _flash_obstacle),
 }

@@ -26,6 +26,11 @@ def fork_on_path() -> bool:
     return any((f / "__init__.py").is_file() and (f / "fused_kernels").is_dir() for f in folders())
 
 
+def is_megatron_lm() -> bool:
+    """Whether `megatron` has Megatron-LM's training loop, as its checkouts and newer wheels do."""
+    return any((folder / "training/training.py").is_file() for folder in folders())
+
+
 def is_bigscience() -> bool:
     """Tells the two families apart, once the fork has imported its model."""
     return "megatron.mpu" in sys.modules
@@ -42,12 +47,15 @@ def current() -> str | None:
 def name() -> str:
     if fork := current():
         return f"{fork}/Megatron-DeepSpeed"
-    return "not one that is known" if unknown_checkout() else "megatron-core"
+    if unknown_checkout():
+        return "not one that is known"
+    version = getattr(sys.modules.get("megatron.core"), "__version__", "")
+    return f"{'Megatron-LM, ' * is_megatron_lm()}megatron-core {version}".strip()
 
 
 def unknown_checkout() -> str | None:
     """For a checkout that is no known fork: what was found, and what is done with it."""
-    if current():
+    if current() or is_megatron_lm():
         return None
     known = ", ".join(FORKS)
     if fork_on_path():
@@ -58,10 +66,8 @@ def unknown_checkout() -> str | None:
     for folder in folders():
         others = [p.name for p in sorted(folder.glob("*")) if (p / "__init__.py").is_file()]
         if left := [f"megatron.{other}" for other in others if other != "core"]:
-            legacy = (folder / "legacy/fused_kernels").is_dir()
-            found = "has megatron/legacy/fused_kernels, as Megatron-LM does, and " * legacy
             return (
-                f"{folder} {found}is not a fork that this package knows ({known}). Only "
+                f"{folder} is not a fork that this package knows ({known}). Only "
                 f"megatron.core gets the kernels. Left as they are: {', '.join(left)}"
             )
     return None

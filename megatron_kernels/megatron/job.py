@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import json
 from argparse import Namespace
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +48,20 @@ class Job:
     device: torch.device = dataclasses.field(default_factory=backends.default_device)
     # For `build`, which has neither the model nor the job's device, and so builds for any.
     ahead: bool = False
+
+    @property
+    def own_fusions(self) -> Mapping[str, Any] | None:
+        """A table to use in place of the forks' in choices.py."""
+        return None
+
+    @property
+    def own_calls(self) -> Mapping[str, Any] | None:
+        """A table to use in place of the forks' in prebuild.py."""
+        return None
+
+    def notes(self) -> Iterable[str]:
+        """Returns what the summary should say beside the fusions."""
+        return ()
 
     def option(self, name: str, default: Any = False) -> Any:
         """Returns an argument that only some forks have."""
@@ -103,6 +117,10 @@ class Job:
     def glu(self) -> str | None:
         """The fork's name for the gated activation, if the model has one."""
         return "swiglu" if self.option("swiglu") else self.option("glu_activation", None)
+
+    @property
+    def key_value_heads(self) -> int:
+        return int(self.option("num_key_value_heads", None) or self.args.num_attention_heads)
 
     @property
     def ulysses(self) -> str | None:

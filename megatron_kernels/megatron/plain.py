@@ -15,7 +15,8 @@ from megatron_kernels.megatron import patching
 from megatron_kernels.megatron.patching import Edit, guards, originals, record
 
 # The engine's, ZeRO's and the flops profiler's hooks change no value.
-_BOOKKEEPERS = ("deepspeed.runtime.", "deepspeed.profiling.", "deepspeed.utils.nvtx")
+_GATHERER = "megatron.core.distributed.distributed_data_parallel"
+_BOOKKEEPERS = ("deepspeed.runtime.", "deepspeed.profiling.", "deepspeed.utils.nvtx", _GATHERER)
 _TENSORS = (torch.nn.Parameter, torch.Tensor)
 
 # For the summary: why a patch has stepped back from a module, and from a replaced function.
@@ -74,6 +75,11 @@ def is_stock(module: Any, patch: str, *classes: str) -> bool:
     """Says the same of a module that has been called, so that its hooks and wrappers do run."""
     why = _other_code(module, patch, classes)
     return not why or leave(module, patch, why)
+
+
+def is_parameter_gather(hook: object) -> bool:
+    """Says whether this hook of megatron-core must run before its module's weights are read."""
+    return getattr(hook, "__module__", None) == _GATHERER
 
 
 def leave(module: Any, patch: str, why: str) -> bool:

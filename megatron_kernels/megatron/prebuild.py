@@ -171,7 +171,7 @@ def _rotary(job: Job, phase: Phase) -> Calls:
             yield partial(mk.rotary_embedding, q, *tables)
 
 
-_CALLS: dict[str, Callable[[Job, Phase], Calls]] = {
+CALLS: dict[str, Callable[[Job, Phase], Calls]] = {
     "softmax": _softmax,
     "norm": _norm,
     "bias-gelu": _gelu,
@@ -191,7 +191,7 @@ def calls(phase: Phase) -> Iterator[tuple[str, partial[Any]]]:
     job = phase.job
     if not phase.training:  # torch may have fused attention without dropout, and none with it
         job = dataclasses.replace(job, args=Namespace(**vars(job.args) | {"attention_dropout": 0}))
-    for name, make in _CALLS.items():
+    for name, make in (job.own_calls or CALLS).items():
         if choices.uses(job, name) or name in extensions.still_run():
             yield from ((name, call) for call in make(job, phase))
 

@@ -11,13 +11,14 @@ from megatron_kernels.megatron.job import Job, Kind
 from megatron_kernels.megatron.patching import Edit, Patch, record
 from megatron_kernels.megatron.patching.patches import is_first_rank
 
+CORE_TRAINING = "megatron.training.training"
 _STATE = "megatron.core.parallel_state"
-_OBSOLETE_WARNING = "constraints for invoking optimized fused softmax"
+OBSOLETE_WARNING = "constraints for invoking optimized fused softmax"
 _ABORT = "abort_on_unmet_fused_kernel_constraints"
 
 
 def _print_unless_obsolete(*values: Any, **options: Any) -> None:
-    if not any(_OBSOLETE_WARNING in str(value) for value in values):
+    if not any(OBSOLETE_WARNING in str(value) for value in values):
         builtins.print(*values, **options)
 
 
@@ -42,9 +43,13 @@ def _plan_no_limits(initialize: ModuleType) -> list[Edit]:
 
 
 def _get_model(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """The kernels and the summary wait for the model, which tells what they need."""
     chunks, training = theirs(*args, **kwargs), sys.modules["megatron.training"]
-    job, mpu = Job(training.get_args(), Kind.of(chunks)), training.mpu
+    prepare(Job(training.get_args(), Kind.of(chunks)), chunks, training.mpu)
+    return chunks
+
+
+def prepare(job: Job, chunks: list[Any], mpu: ModuleType) -> None:
+    """Prints the summary, then builds and checks the kernels. The model tells which they are."""
     if "startup" in record.applied:
         # The stages of a pipeline have different modules, so one rank speaks for each.
         speaks = mpu.get_data_parallel_rank() == mpu.get_tensor_model_parallel_rank() == 0
@@ -53,10 +58,13 @@ def _get_model(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         prebuild.build(job)
     if startup_check.NAME in record.applied:
         startup_check.check(job)
-    return chunks
 
 
-def _train_step(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def skip(*_: Any) -> None:
+    """Takes the place of the fork's build of its own kernels."""
+
+
+def train_step(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     try:
         return theirs(*args, **kwargs)
     finally:
@@ -65,7 +73,8 @@ def _train_step(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def _initialize_core(theirs: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     theirs(*args, **kwargs)
-    summary.announce(None, [], is_first_rank())
+    if CORE_TRAINING not in sys.modules:  # which prints one for its model
+        summary.announce(None, [], is_first_rank())
 
 
 def _warn_if_unknown(_: ModuleType) -> list[Edit]:
@@ -76,11 +85,11 @@ def _warn_if_unknown(_: ModuleType) -> list[Edit]:
 
 
 PATCHES = (
-    Patch.wrapping("build", "megatron.fused_kernels", "load", lambda theirs, args: None),
+    Patch.wrapping("build", "megatron.fused_kernels", "load", skip),
     Patch.wrapping("build", "megatron.training", "get_model", _get_model),
     Patch.wrapping(startup_check.NAME, "megatron.training", "get_model", _get_model),
     Patch.wrapping("startup", "megatron.training", "get_model", _get_model),
-    Patch.wrapping("startup", "megatron.training", "train_step", _train_step),
+    Patch.wrapping("startup", "megatron.training", "train_step", train_step),
     Patch("startup", "megatron.initialize", _plan_no_limits),
     Patch.wrapping("startup", _STATE, "initialize_model_parallel", _initialize_core, where="core"),
     *(

@@ -34,7 +34,7 @@ _speaks = False
 def announce(job: Job | None, chunks: list[torch.nn.Module], speaks: bool) -> None:
     """Prints the summary, unless this is a second model such as a teacher.
 
-    Without a job, as for megatron-core, it goes by the patches alone.
+    Without a job, as for megatron-core without Megatron-LM, it goes by the patches alone.
     """
     global _speaks
     if not _models:
@@ -56,9 +56,12 @@ def _lines(job: Job | None) -> Lines:
     if record.trusted:
         yield "trusted", ", ".join(sorted(record.trusted))
     yield from (("not used", f"{name}: {why}") for name, why in reasons.items() if why)
-    notes = extensions.note(), _sdpa_would_save(job) if job else _CORE_SWITCHES
+    notes = [
+        extensions.note(),
+        *([_sdpa_would_save(job), *job.notes()] if job else [_CORE_SWITCHES]),
+    ]
     yield from (("note", text) for text in notes if text)
-    hazards = [hazard(job) for hazard in HAZARDS] if job else []
+    hazards = [hazard(job) for hazard in HAZARDS] if job and forks.fork_on_path() else []
     yield from (("WARNING", text) for text in (forks.unknown_checkout(), *hazards) if text)
 
 
@@ -66,8 +69,9 @@ def _reasons(job: Job | None) -> dict[str, str | None]:
     """Returns, by patch, why it will not run, or None for a fusion that will."""
     if job is None:
         return {name: None for name in choices.FUSIONS if name in record.applied} | record.refused
-    asked_for = (n for n in choices.FUSIONS if n not in choices.OPT_IN or n in record.enabled)
-    wanted = (name for name in asked_for if choices.FUSIONS[name].wanted(job))
+    fusions = choices.fusions(job)
+    asked_for = (name for name in fusions if name not in choices.OPT_IN or name in record.enabled)
+    wanted = (name for name in asked_for if fusions[name].wanted(job))
     return {name: choices.why_not(job, name) for name in wanted} | record.refused
 
 

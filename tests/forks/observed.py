@@ -16,6 +16,7 @@ from pathlib import Path
 import torch
 
 from megatron_kernels import ops
+from megatron_kernels.distributed.devices import accelerator_type
 
 
 def name_tensor_types(device):
@@ -122,11 +123,17 @@ def leave_collectives_to_gloo():
     importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
 
 
-if __name__ == "__main__":
-    if not torch.cuda.is_available():
-        leave_collectives_to_gloo()
-    if not torch.cuda.is_available() and not Path("megatron/core").is_dir():
+def do_without_gpu():
+    if not Path("megatron/__init__.py").is_file():  # Megatron-LM
+        return importlib.import_module("cuda_on_cpu").redirect()
+    leave_collectives_to_gloo()
+    if not Path("megatron/core").is_dir():
         redirect_cuda()
+
+
+if __name__ == "__main__":
+    if accelerator_type() == "cpu":  # torch.cuda may already be pretending, under `verify`
+        do_without_gpu()
     if kind := os.environ["OBSERVED_PRETEND"]:
         pretend(kind)
     if error := os.environ.pop("OBSERVED_PLANT", ""):

@@ -41,8 +41,8 @@ def test_megatron_core_runs_on_the_kernels_and_keeps_its_own_paths():
         pytest.skip("needs megatron-core")
     script = Path(__file__).with_name("with_megatron_core.py")
     done = launching.run([sys.executable, script], MEGATRON_KERNELS_BACKEND="cuda-emulated")
-    fused = "softmax, norm, bias-gelu, swiglu, glu, dropout-add, cross-entropy, rotary"
-    assert f"fused     {fused}\n" in done.stdout
+    fused = "softmax, attention-dropout, norm, bias-gelu, swiglu, glu, dropout-add, cross-entropy,"
+    assert f"fused {fused} rotary fixes" in " ".join(done.stdout.split())
     assert "is not applied" not in done.stderr
 
 

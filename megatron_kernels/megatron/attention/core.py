@@ -15,6 +15,7 @@ from megatron_kernels.megatron import patching, plain
 from megatron_kernels.megatron.attention import alibi, masks, sdpa, softmax
 from megatron_kernels.megatron.attention.alibi import Bias
 
+_CORE_PARALLEL = "megatron.core.tensor_parallel"
 NOT_CAUSAL = (
     "a mask that is not causal can hide a whole row, for which some versions of torch give NaN"
 )
@@ -39,7 +40,7 @@ def attend(
     `may_be_edited` says that the user's code gets the result, and so might write to it.
     """
     # Decoding has one row of scores, and nothing to save.
-    if len(q) == len(k) and plain.holds("sdpa") and _has_plain_children(owner, "sdpa"):
+    if len(q) == len(k) and plain.holds("sdpa") and has_plain_children(owner, "sdpa"):
         context = _fused(owner, q, k, v, mask, bias)
         if context is not None:
             return merge_heads(context, may_be_edited)
@@ -66,10 +67,15 @@ def merge_heads(context: Tensor, may_be_edited: bool) -> Tensor:
 
 def dropout_seed(owner: Any, rate: float = 1) -> contextlib.AbstractContextManager[Any]:
     """Switches to this tensor-parallel rank's generator, unless sequence parallelism has."""
-    if not rate or owner.__dict__.get("sequence_parallel"):
+    if not rate:
         return contextlib.nullcontext()
-    transformer = vars(sys.modules["megatron.model.transformer"])
-    return (transformer.get("tensor_parallel") or transformer["mpu"]).get_cuda_rng_tracker().fork()
+    transformer = sys.modules.get("megatron.model.transformer")
+    if transformer is None:  # megatron-core
+        is_split, parallel = owner.config.sequence_parallel, sys.modules[_CORE_PARALLEL]
+    else:
+        is_split = owner.__dict__.get("sequence_parallel")
+        parallel = vars(transformer).get("tensor_parallel") or transformer.mpu
+    return contextlib.nullcontext() if is_split else parallel.get_cuda_rng_tracker().fork()
 
 
 def has_exact_alibi(dtype: torch.dtype) -> bool:
@@ -81,7 +87,7 @@ def _rate(owner: Any) -> float:
     return dropout.p if dropout.training else 0.0
 
 
-def _has_plain_children(owner: Any, patch: str) -> bool:
+def has_plain_children(owner: Any, patch: str) -> bool:
     return (
         plain.is_plain(owner.scale_mask_softmax, patch, softmax.CLASS)
         and softmax.has_known_mask(owner.scale_mask_softmax, patch)
@@ -92,7 +98,7 @@ def _has_plain_children(owner: Any, patch: str) -> bool:
 def _drops_in_softmax(owner: Any, mask: Tensor | None) -> bool:
     return (
         plain.holds("attention-dropout")
-        and _has_plain_children(owner, "attention-dropout")
+        and has_plain_children(owner, "attention-dropout")
         and softmax.is_fused(owner.scale_mask_softmax, mask)
     )
 

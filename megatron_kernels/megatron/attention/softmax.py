@@ -40,7 +40,7 @@ def is_fused(softmax: Any, mask: Tensor | None, *sizes: int) -> bool:
 
 
 def has_known_mask(softmax: Any, patch: str) -> bool:
-    utilities = _UTILITIES[type(softmax).__module__]
+    utilities = _UTILITIES[MODULE if type(softmax).__module__ == MODULE else CORE_MODULE]
     known = originals.is_original(softmax.mask_func, utilities, "attention_mask_func")
     return known or plain.leave(softmax, patch, "its mask_func is not the fork's")
 

@@ -23,7 +23,7 @@ _HELPER = "megatron.data.helpers"
 _HELPER_TIMEOUT = 600  # seconds
 
 
-def _parse_args(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def parse_in_job(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not torch.distributed.is_initialized():
         devices.export_job()
     return theirs(*args, **kwargs)
@@ -40,10 +40,10 @@ def _plan_dataset_helper(dataset_utils: ModuleType) -> list[Edit]:
     text = makefile.read_text("utf-8") if makefile.is_file() else ""
     if "pybind11" not in text or "LIBEXT" not in text:
         return []
-    return [patching.replace(dataset_utils, "compile_helper", partial(_make_helper, folder))]
+    return [patching.replace(dataset_utils, "compile_helper", partial(make_helper, folder))]
 
 
-def _make_helper(folder: Path) -> None:
+def make_helper(folder: Path, name: str = "helpers") -> None:
     """Runs the fork's Makefile for this interpreter, with the pybind11 that torch ships."""
     includes = (sysconfig.get_path("include"), Path(torch.__file__).with_name("include"))
     flags = shlex.join(f"-I{path}" for path in includes).replace("$", "$$")
@@ -52,7 +52,7 @@ def _make_helper(folder: Path) -> None:
     try:
         subprocess.run(command, check=True, timeout=_HELPER_TIMEOUT)
     except (OSError, subprocess.SubprocessError) as error:
-        if isinstance(error, FileNotFoundError) and (folder / f"helpers{suffix}").is_file():
+        if isinstance(error, FileNotFoundError) and (folder / f"{name}{suffix}").is_file():
             return  # built on a login node; this one has no make
         raise BuildError(
             f"the fork's dataset helper could not be built in {folder} ({error}). It needs make, "
@@ -76,7 +76,7 @@ def _from_built_helper(name: str) -> Any:
 
 
 PATCHES = (
-    Patch.wrapping("launcher", "megatron.arguments", "parse_args", _parse_args),
+    Patch.wrapping("launcher", "megatron.arguments", "parse_args", parse_in_job),
     Patch("dataset-helper", "megatron.data.dataset_utils", _plan_dataset_helper),
     StandIn(
         "dataset-helper",

@@ -39,7 +39,7 @@ def _plan(transformer: ModuleType) -> list[Edit]:
     ]
 
 
-def _plan_forks_warm_up(initialize: ModuleType) -> list[Edit]:
+def plan_forks_warm_up(initialize: ModuleType) -> list[Edit]:
     """The fork's warm-up draws random numbers before the weights are drawn.
 
     It keeps its own dropout, so that a seed gives the same weights with and without our kernels.
@@ -51,5 +51,5 @@ def _plan_forks_warm_up(initialize: ModuleType) -> list[Edit]:
 
 PATCHES = (
     Patch("dropout-add", "megatron.model.transformer", _plan),
-    Patch("dropout-add", "megatron.initialize", _plan_forks_warm_up),
+    Patch("dropout-add", "megatron.initialize", plan_forks_warm_up),
 )

@@ -41,16 +41,11 @@ class GatherSequence(torch.autograd.Function):
         return gradient.narrow(0, ctx.start, ctx.length), None
 
 
-def plan(module: ModuleType) -> list[Edit]:
+def _plan(module: ModuleType) -> list[Edit]:
     patching.expect_known(module, FUNCTION, "_VocabParallelCrossEntropy")
 
-    def loss(
-        vocab_parallel_logits: Tensor,
-        target: Tensor,
-        label_smoothing: float = 0.0,
-        tp_group: Any = None,
-    ) -> Tensor:
-        group = module.get_tensor_model_parallel_group() if tp_group is None else tp_group
+    def loss(vocab_parallel_logits: Tensor, target: Tensor, label_smoothing: float = 0.0) -> Tensor:
+        group = module.get_tensor_model_parallel_group()
         return of_logits(vocab_parallel_logits, target, group, label_smoothing)
 
     return [plain.substitute("cross-entropy", module, FUNCTION, loss)]
@@ -67,7 +62,7 @@ def _plan_ulysses(module: ModuleType) -> list[Edit]:
 
 
 PATCHES = (
-    Patch("cross-entropy", MODULE, plan),
-    Patch("cross-entropy", BIGSCIENCE_MODULE, plan),
+    Patch("cross-entropy", MODULE, _plan),
+    Patch("cross-entropy", BIGSCIENCE_MODULE, _plan),
     Patch("ulysses-loss", ULYSSES_MODULE, _plan_ulysses),
 )

@@ -13,14 +13,14 @@ from megatron_kernels import torch_private
 from megatron_kernels.megatron import patching, plain
 from megatron_kernels.megatron.patching import Edit, Mismatch, Patch
 
-_CORE_MODULE = "megatron.core.fusions.fused_layer_norm"
+_CORE_MODULES = "megatron.core.fusions.fused_layer_norm", "megatron.core.ops.norm.fused_layer_norm"
 # For each module that a fork takes a norm from, the code that computes it.
 _CODE = {
     "megatron.model.fused_layer_norm": ("MixedFusedLayerNorm.forward",),
     "megatron.model.layernorm": ("SPLayerNorm",),
     "megatron.model.rmsnorm": ("RMSNorm.forward", "RMSNorm._norm"),
     "megatron.model.fused_rmsnorm": ("RMSNorm.forward",),
-    _CORE_MODULE: ("FusedLayerNorm.forward",),
+    **dict.fromkeys(_CORE_MODULES, ("FusedLayerNorm.forward",)),
 }
 _OWN_FUNCTION = "FusedLayerNormAffineFunction"
 _RMS_CLASSES = ("RMSNorm", "MixedFusedRMSNorm")
@@ -106,8 +106,12 @@ def _plan(transformer: ModuleType) -> list[Edit]:
     return _plan_classes(transformer.LayerNorm, *rms)
 
 
+def _plan_core(module: ModuleType) -> list[Edit]:
+    return _plan_classes(module.FusedLayerNorm)
+
+
 plain.vouch_for(LayerNorm)
 PATCHES = (
     Patch("norm", "megatron.model.transformer", _plan),
-    Patch("norm", _CORE_MODULE, lambda m: _plan_classes(m.FusedLayerNorm), where="anywhere"),
+    *(Patch("norm", module, _plan_core, where="anywhere") for module in _CORE_MODULES),
 )

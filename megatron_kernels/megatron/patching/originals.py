@@ -23,6 +23,11 @@ def remember(owner: ModuleType | type) -> None:
     _lookups.cache_clear()
 
 
+def remember_once(module: ModuleType) -> None:
+    if module not in _attributes:
+        remember(module)
+
+
 def edit(owner: object, attribute: str, value: object) -> None:
     """Sets an attribute, which then counts as original."""
     setattr(owner, attribute, value)

@@ -69,9 +69,11 @@ class Record:
 record = Record()
 
 
-def apply(patch: Patch, module: ModuleType) -> None:
+def apply(patch: Patch, module: ModuleType, needs_edits: bool = True) -> None:
     if patch.name in record.off or patch.where == ("core" if fork_on_path() else "forks"):
         return
+    if "__getattr__" in vars(module) and module.__name__.startswith("megatron.core."):
+        return  # an old name, which forwards to a module that has its own patch
     try:
         with guards.planning(patch.name in record.trusted) as skipped:
             edits = patch.plan(module)
@@ -89,19 +91,21 @@ def apply(patch: Patch, module: ModuleType) -> None:
     ours = {f"{getattr(edit.owner, '__name__', '')}.{edit.attribute}" for edit in edits}
     skipped = [code for code in skipped if not {code.replace(":", "."), code.split(":")[1]} & ours]
     originals.watch(patch.name, skipped)
-    if edits:
+    if edits or not needs_edits:
         record.applied.add(patch.name)
 
 
-def loader_for(stand_in: StandIn, real_one_exists: bool) -> SupplyingLoader | None:
-    if stand_in.name in record.off or (real_one_exists and not stand_in.shadows):
-        return None
+def loader_for(stand_ins: Sequence[StandIn], real_one_exists: bool) -> SupplyingLoader | None:
+    """Returns a loader of the first of these stand-ins that is on offer."""
 
-    def contents() -> Mapping[str, object]:
+    def contents(stand_in: StandIn) -> Mapping[str, object]:
         record.applied.add(stand_in.name)
         return stand_in.contents()
 
-    return SupplyingLoader(contents) if stand_in.offered() else None
+    for each in stand_ins:
+        if each.name not in record.off and (each.shadows or not real_one_exists) and each.offered():
+            return SupplyingLoader(functools.partial(contents, each))
+    return None
 
 
 def replace(owner: object, attribute: str, value: object) -> Edit:

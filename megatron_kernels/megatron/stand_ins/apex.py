@@ -1,7 +1,7 @@
 """The names that the forks import from apex, in plain torch, where it is missing or not built.
 
-They are offered to a fork only. megatron-core would take any `apex` as a reason to drop its own
-torch paths for ones that support less.
+A missing apex is supplied to the forks only. megatron-core would take any `apex` as a reason to
+drop its own torch paths for ones that support less.
 """
 
 import importlib
@@ -17,11 +17,13 @@ import torch
 import torch.nn.functional as F
 
 from megatron_kernels import nn, torch_private
-from megatron_kernels.megatron import patching
+from megatron_kernels.megatron import forks, patching
 from megatron_kernels.megatron.patching import Edit, Patch, StandIn, importing
 from megatron_kernels.megatron.stand_ins.optimizers import FusedAdam, FusedSGD
+from megatron_kernels.ops import products
 
 _CHUNK = 65536  # apex passes this to each op; ours have no use for it
+_GRADIENT_SUMS = "fused_weight_gradient_mlp_cuda"
 _BUILD_RECORD = "git_version_info_installed.py"
 Tensors = Sequence[torch.Tensor]
 
@@ -45,9 +47,14 @@ def multi_tensor_scale(
     chunk: int, flag: torch.Tensor, lists: Sequence[Tensors], scale: float
 ) -> None:
     sources, destinations = (list(each) for each in lists)
+    _raise_flag(flag, _norms(sources, float("inf"), flag))
+    scale_each(sources, destinations, scale)
+
+
+@torch.no_grad()
+def scale_each(sources: Tensors, destinations: Tensors, scale: float) -> None:
     if not sources:
         return
-    _raise_flag(flag, _norms(sources, float("inf"), flag))
     if scale != 1 and sources[0].dtype.itemsize > destinations[0].dtype.itemsize:
         # Narrowing first could overflow on a value that the scale brings into range.
         sources, scale = list(torch_private.foreach_mul(sources, scale)), 1
@@ -70,8 +77,13 @@ def _raise_flag(flag: torch.Tensor, values: torch.Tensor) -> None:
 
 @torch.no_grad()
 def accumulate_weight_gradient(x: torch.Tensor, dy: torch.Tensor, main_grad: torch.Tensor) -> None:
-    x, dy = (t.reshape(-1, t.shape[-1]).to(main_grad.dtype) for t in (x, dy))
-    main_grad.addmm_(dy.t(), x)
+    x, dy = (t.reshape(-1, t.shape[-1]) for t in (x, dy))
+    if main_grad.dtype == x.dtype:
+        main_grad.addmm_(dy.T, x)
+    elif main_grad.dtype == torch.float32 and products.multiplies_into_fp32(x.device, x.dtype):
+        torch.addmm(main_grad, dy.T, x, out_dtype=torch.float32, out=main_grad)
+    else:
+        main_grad += dy.T @ x  # an fp32 product would leave the GPU's matrix units idle
 
 
 class FusedLayerNormAffineFunction:
@@ -149,7 +161,13 @@ def _package() -> Mapping[str, object]:
 
 def _apex_needs_help() -> bool:
     """It is ours, or was built without its extensions, as a plain `pip install` builds it."""
-    return importing.is_supplied("apex") or (patching.fork_on_path() and not _is_built("amp_C"))
+    return importing.is_supplied("apex") or _is_missing("amp_C")
+
+
+def _is_missing(extension: str) -> bool:
+    """Megatron-LM does without apex, but not with one that lacks its extensions."""
+    is_wanted = patching.fork_on_path() or (forks.is_megatron_lm() and importing.exists("apex"))
+    return is_wanted and not _is_built(extension)
 
 
 def _is_built(extension: str) -> bool:
@@ -167,13 +185,11 @@ def _is_built(extension: str) -> bool:
 
 
 def _unbuilt(extension: str, contents: Callable[[], Mapping[str, object]]) -> StandIn:
-    return StandIn(
-        "apex",
-        extension,
-        contents,
-        lambda: patching.fork_on_path() and not _is_built(extension),
-        True,
-    )
+    return StandIn("apex", extension, contents, lambda: _is_missing(extension), shadows=True)
+
+
+def _core_lacks_gradient_sums() -> bool:
+    return forks.is_megatron_lm() and not _is_built(_GRADIENT_SUMS)
 
 
 def _plan_unbuilt(module: ModuleType) -> list[Edit]:
@@ -195,8 +211,9 @@ PATCHES: tuple[Patch | StandIn, ...] = (
         StandIn("apex", name, dict(names).copy, _apex_needs_help)
         for name, names in _SUBMODULES.items()
     ),
-    Patch("apex", "apex.optimizers", _plan_unbuilt),
-    Patch("apex", "apex.multi_tensor_apply", _plan_unbuilt),
+    Patch("apex", "apex.optimizers", _plan_unbuilt, where="anywhere"),
+    Patch("apex", "apex.multi_tensor_apply", _plan_unbuilt, where="anywhere"),
     _unbuilt("amp_C", _amp_c),
-    _unbuilt("fused_weight_gradient_mlp_cuda", lambda: _WEIGHT_GRADIENT),
+    _unbuilt(_GRADIENT_SUMS, _WEIGHT_GRADIENT.copy),
+    StandIn("accumulation", _GRADIENT_SUMS, _WEIGHT_GRADIENT.copy, _core_lacks_gradient_sums, True),
 )

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from megatron_kernels.megatron import forks
 from megatron_kernels.megatron.job import read_deepspeed_config
 
 # Each is set only in a fork that has it.
@@ -20,10 +21,18 @@ _QUIET = {
     **dict.fromkeys(("exit_interval", "exit_duration_in_mins")),
     **dict.fromkeys(("kill_switch_file", "kill_switch_path")),
     **dict.fromkeys(("adlr_autoresume", "exit_signal_handler", "lr_finder"), False),
+    # Megatron-LM's
+    **dict.fromkeys(
+        ("non_persistent_save_interval", "save_wgrads_interval", "save_dgrads_interval")
+    ),
+    **dict.fromkeys(
+        ("async_save", "log_progress", "enable_one_logger", "enable_ft_package"), False
+    ),
 }
 _FP32 = {
     **dict.fromkeys(("bf16", "fp16", "fp32_residual_connection", "fp16_lm_cross_entropy"), False),
     **{f"use_flash_attn_{kind}": False for kind in ("v1", "v2", "triton", "builder")},
+    **dict.fromkeys(("grad_reduce_in_bf16", "use_precision_aware_optimizer"), False),
 }
 _DEEPSPEED_16_BITS = ("bf16", "bfloat16", "fp16", "data_types", "communication_data_type")
 # --no-bias-gelu-fusion is not among them: it also chooses another GELU.
@@ -50,6 +59,8 @@ class Sandbox:
         self._protected = [Path(folder).resolve() for folder in folders if folder]
         changes = {**_QUIET, **({} if fused else _UNFUSED), "trace_dir": str(self._folder)}
         changes.update(_FP32 if in_fp32 else {})
+        if in_fp32 and not forks.fork_on_path():
+            changes["no_load_optim"] = True  # whose state for 16-bit weights would not fit
         self.attention_dropout = given.get("attention_dropout") or self.attention_dropout
         self.hidden_dropout = given.get("hidden_dropout") or self.hidden_dropout
         if given.get("initial_loss_scale"):

@@ -33,7 +33,7 @@ class Drop(NamedTuple):
 def switch_on(model: Sequence[torch.nn.Module], attention: float, hidden: float) -> None:
     for module in (module for chunk in model for module in chunk.modules()):
         state = vars(module)
-        if hasattr(module, "attention_dropout"):
+        if hasattr(getattr(module, "attention_dropout", None), "p"):
             module.attention_dropout.p = attention  # type: ignore[union-attr]
         if type(module).__name__ == "FlashAttention":
             state["dropout_p"] = attention
@@ -41,6 +41,9 @@ def switch_on(model: Sequence[torch.nn.Module], attention: float, hidden: float)
             state["hidden_dropout"] = hidden
             # The fork's TorchScript cannot be watched.
             state["bias_dropout_fusion"] &= plain.holds("dropout-add")
+        elif "hidden_dropout" in state and "config" in state:  # a layer of megatron-core
+            state["hidden_dropout"] = hidden
+            state["config"].bias_dropout_fusion &= plain.holds("dropout-add")
 
 
 def _of_torch(

@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,6 +39,27 @@ def collected(parameters: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
         for hook in hooks:
             hook.remove()
     sums.update({name: gradient.cpu() for name, gradient in sums.items()})
+
+
+@contextlib.contextmanager
+def given_to(optimizer: Any, parameters: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+    """The gradients at the step of megatron-core's optimizer. Autograd sees only dummies there."""
+    samples: dict[str, Tensor] = {}
+    step = optimizer.step
+
+    def sample_and_step(*args: Any, **kwargs: Any) -> Any:
+        for name, parameter in parameters.items():
+            gradient = getattr(parameter, "main_grad", parameter.grad)
+            if gradient is not None:
+                own = gradient.to_local() if hasattr(gradient, "to_local") else gradient
+                samples[name] = sample(own).cpu()
+        return step(*args, **kwargs)
+
+    optimizer.step = sample_and_step
+    try:
+        yield samples
+    finally:
+        del optimizer.step
 
 
 class Gap(NamedTuple):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from megatron_kernels import backends
+from megatron_kernels.megatron import forks
 
 
 class Meter:
@@ -65,7 +66,7 @@ def loss_of(outcome: Any) -> float | None:
 
 def gradient_norm_of(outcome: Any, model: Any) -> float | None:
     """As the optimizer found it. For a model that is no pipeline, only DeepSpeed's engine tells."""
-    norm = outcome[2]
+    norm = outcome[2 if forks.fork_on_path() else 5]
     if norm is None and hasattr(model, "get_global_grad_norm"):
         norm = model.get_global_grad_norm()
     return None if norm is None else float(norm)

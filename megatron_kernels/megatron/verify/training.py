@@ -16,12 +16,13 @@ from torch import Tensor
 
 from megatron_kernels import backends, ops
 from megatron_kernels.errors import MegatronKernelsError
-from megatron_kernels.megatron import forks, patching, plain
+from megatron_kernels.megatron import forks, patching, plain, startup
 from megatron_kernels.megatron.attention import sdpa
 from megatron_kernels.megatron.patching import importing, record
 from megatron_kernels.megatron.verify import dropout, gradients, measure
 from megatron_kernels.megatron.verify.arguments import Sandbox
 
+_BUILT_ON_CORE = ("megatron_kernels.megatron.core.provider", "megatron_kernels.megatron.spec")
 _PROGRESS = ("iteration", "consumed_train_samples", "consumed_train_tokens")
 
 
@@ -62,8 +63,10 @@ def train(
     watcher, examine = _Watcher(steps, sandbox, fused, in_fp32_like), sdpa.examine
     # The script's own imports set the moment: it may prepare the process before them.
     finder = importing.Finder()
-    finder.after_import["megatron.arguments"] = watcher.edit_arguments
-    finder.after_import["megatron.training"] = watcher.edit_steps
+    for name in ("megatron.arguments", "megatron.training.arguments"):
+        finder.after_import[name] = watcher.edit_arguments
+    for name in ("megatron.training", startup.CORE_TRAINING):
+        finder.after_import[name] = watcher.edit_steps
     sys.meta_path.insert(sys.meta_path.index(PathFinder), finder)  # type: ignore[arg-type]
     # Without dropout, torch could pick another kernel than training will use.
     vars(sdpa)["examine"] = lambda it: examine(it._replace(rate=sandbox.attention_dropout))
@@ -105,9 +108,16 @@ def _release(model: Any) -> None:
 
 def forget_fork(script: Path) -> None:
     """So that the next `import megatron` runs anew, and gets only the patches that are on then."""
-    roots = {script.resolve().parent, *(folder.parent for folder in forks.folders())}
+    checkouts = (f.parent for f in forks.folders() if not f.parent.name.endswith("-packages"))
+    roots = {script.resolve().parent, *checkouts}
     for name, module in list(sys.modules.items()):
-        if importing.is_supplied(name) or _is_python_under(roots, name, module):
+        if name in _BUILT_ON_CORE:
+            delattr(sys.modules[name.rpartition(".")[0]], name.rpartition(".")[2])
+        if (
+            name in _BUILT_ON_CORE
+            or importing.is_supplied(name)
+            or _is_python_under(roots, name, module)
+        ):
             del sys.modules[name]
     record.applied.clear()
     record.refused.clear()
@@ -153,11 +163,14 @@ class _Watcher:
         setattr(*patching.wrap(arguments, "parse_args", parse_args))
 
     def edit_steps(self, training: ModuleType) -> None:
+        if hasattr(training, "__path__"):  # Megatron-LM has a package of this name
+            return
+
         def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             result = original(*args, **kwargs)
             self._sandbox.move_index_cache(training.get_args())
             self.seen.dtype = training.get_args().params_dtype
-            if self._like:  # a checkpoint of 16 bits need not load into this model
+            if self._like and forks.fork_on_path():  # their 16-bit checkpoints need not load here
                 training.get_args().load = None
             return result
 
@@ -181,7 +194,10 @@ class _Watcher:
             parameters = _parameters(self.model)
             self._share_weights(parameters)
             trained = {name: each for name, each in parameters.items() if each.requires_grad}
-            with gradients.collected(trained) as seen.gradients:
+            collected = gradients.collected(trained)
+            if not forks.fork_on_path():
+                collected = gradients.given_to(args[3], trained)
+            with collected as seen.gradients:
                 outcome = self._meter.time(step)
             seen.gradient_norm = measure.gradient_norm_of(outcome, self.model[0])
         elif len(seen.losses) == self._steps:

@@ -1,0 +1,99 @@
+"""Our norms where megatron-core would build torch's, with the options that it refuses for those."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import megatron_kernels as mk
+from megatron_kernels.megatron import patching
+from megatron_kernels.megatron.patching import Edit, Patch, record
+
+_NOT_IN_TORCH = (
+    "layernorm_zero_centered_gamma",
+    "memory_efficient_layer_norm",
+    "persist_layer_norm",
+    "sequence_parallel",
+)
+
+
+class LayerNorm(mk.nn.LayerNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        return _normalize(self, input, mk.layer_norm, F.layer_norm, self.bias)
+
+
+class RMSNorm(mk.nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return _normalize(self, x, mk.rms_norm, F.rms_norm)
+
+
+def _normalize(
+    norm: Any, x: Tensor, ours: Callable[..., Tensor], torchs: Callable[..., Tensor], *bias: Tensor
+) -> Tensor:
+    """The result has the weight's dtype, which the next product needs after an fp32 residual."""
+    weight, shape = norm.weight, norm.normalized_shape
+    if "norm" in record.off:
+        terms = (each.to(x.dtype) for each in (weight + 1 if norm.zero_centered else weight, *bias))
+        return torchs(x, shape, *terms, norm.eps).to(weight.dtype)
+    options = {"zero_centered": norm.zero_centered, "memory_efficient": norm.memory_efficient}
+    return ours(x, shape, weight, *bias, norm.eps, out_dtype=weight.dtype, **options)
+
+
+def build(factory: Callable[..., Any], config: Any, *args: Any, **kwargs: Any) -> Any:
+    """Returns our twin of the torch norm that core's factory makes. Any other norm is kept."""
+    simplified = copy.copy(config)
+    vars(simplified).update(dict.fromkeys(_NOT_IN_TORCH, False))
+    theirs = factory(simplified, *args, **kwargs)
+    twin = {torch.nn.LayerNorm: LayerNorm, torch.nn.RMSNorm: RMSNorm}.get(type(theirs))
+    if twin is None or theirs.weight is None:
+        return factory(config, *args, **kwargs)
+    norm = twin(
+        theirs.normalized_shape,
+        theirs.eps,
+        zero_centered=config.layernorm_zero_centered_gamma,
+        memory_efficient=config.memory_efficient_layer_norm,
+        sequence_parallel=config.sequence_parallel,
+    )
+    vars(norm).update(vars(theirs))  # its parameters, and the marks that core has put on it
+    norm.restore_parameters()
+    if norm.zero_centered:
+        torch.nn.init.zeros_(norm.weight)
+    return norm
+
+
+def _new(theirs: Callable[..., Any], cls: type, *args: Any, **kwargs: Any) -> Any:
+    return build(partial(theirs, cls), *args, **kwargs)
+
+
+def _plan(module: ModuleType) -> list[Edit]:
+    return [patching.wrap(module.WrappedTorchNorm, "__new__", _new)]
+
+
+def _plan_last_norm(block: ModuleType) -> list[Edit]:
+    """Where apex is installed, core ends every model with a class that has no RMSNorm."""
+    theirs = block.LayerNormImpl
+    if theirs.__name__ != "FusedLayerNorm":
+        return []
+    from megatron.core.models.backends import WrappedTorchNorm
+
+    class LastNorm:
+        def __new__(cls, config: Any, *args: Any, **kwargs: Any) -> Any:
+            kind = WrappedTorchNorm if config.normalization == "RMSNorm" else theirs
+            return kind(config, *args, **kwargs)
+
+    return [Edit(block, "LayerNormImpl", LastNorm)]
+
+
+PATCHES = (
+    *(
+        Patch(name, f"megatron.core.{module}", _plan, where="core")
+        for name in ("norm", "defaults")  # Megatron-LM's default flags need it without kernels too
+        for module in ("transformer.torch_norm", "ops.norm.torch_norm")
+    ),
+    Patch("defaults", "megatron.core.transformer.transformer_block", _plan_last_norm, where="core"),
+)

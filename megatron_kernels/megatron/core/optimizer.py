@@ -1,0 +1,83 @@
+"""The step of megatron-core's optimizer where it has no apex: fused Adam, and clipping."""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from megatron_kernels.megatron import patching
+from megatron_kernels.megatron.patching import Edit, Patch
+from megatron_kernels.megatron.stand_ins import apex
+
+NAME = "optimizer"
+_LARGEST = 2**31 - 1  # elements; up to torch 2.8, the fused kernel overruns a larger tensor
+
+
+class FusedSteps:
+    """Makes torch's Adam fused during each step only, so that checkpoints hold what they did."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self._changed: list[tuple[dict[str, Any], Any]] = []  # each group, with its own `fused`
+        optimizer.register_step_pre_hook(self._before)
+        optimizer.register_step_post_hook(self._after)
+
+    def _before(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        for group in filter(_can_be_fused, optimizer.param_groups):
+            self._changed.append((group, group.get("fused")))
+            group["fused"] = True
+            _move_step_counts(optimizer, group, group["params"][0].device)
+
+    def _after(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        while self._changed:
+            group, group["fused"] = self._changed.pop()
+            _move_step_counts(optimizer, group, torch.device("cpu"))
+
+
+def _can_be_fused(group: dict[str, Any]) -> bool:
+    is_unchosen = not any(map(group.get, ("fused", "foreach", "capturable", "differentiable")))
+    is_plain = all(
+        type(p) in (torch.Tensor, torch.nn.Parameter) and p.numel() <= _LARGEST
+        for p in group["params"]
+    )
+    return is_unchosen and is_plain and len({p.device for p in group["params"]}) == 1
+
+
+def _move_step_counts(
+    optimizer: torch.optim.Optimizer, group: dict[str, Any], device: torch.device
+) -> None:
+    """The fused kernel wants them on the device, and core wants them on the host."""
+    states = [state for p in group["params"] if "step" in (state := optimizer.state.get(p, {}))]
+    if states:
+        counts = torch.stack([state["step"] for state in states]).to(device)
+        for state, count in zip(states, counts, strict=True):
+            state["step"] = count.clone() if device.type == "cpu" else count
+
+
+def _initialize(theirs: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+    theirs(self, *args, **kwargs)
+    if type(self.optimizer) in (torch.optim.Adam, torch.optim.AdamW):
+        FusedSteps(self.optimizer)
+
+
+def _plan_adam(module: ModuleType) -> list[Edit]:
+    return [patching.wrap(module.MegatronOptimizer, "__init__", _initialize)]
+
+
+def _plan_clipping(utilities: ModuleType) -> list[Edit]:
+    """Core's own versions wait for the device once for every tensor."""
+    patching.expect_known(utilities, "local_multi_tensor_l2_norm", "local_multi_tensor_scale")
+
+    def scale(chunk: int, flag: Any, lists: Any, factor: float) -> None:
+        apex.scale_each(lists[0], lists[1], factor)
+
+    return [
+        Edit(utilities, "local_multi_tensor_l2_norm", apex.multi_tensor_l2norm),
+        Edit(utilities, "local_multi_tensor_scale", scale),
+    ]
+
+
+PATCHES = (
+    Patch(NAME, "megatron.core.optimizer.optimizer", _plan_adam, where="core"),
+    Patch(NAME, "megatron.core.utils", _plan_clipping, where="core"),
+)

@@ -1,0 +1,82 @@
+"""Trains a tiny model in Megatron-LM, through `megatron-kernels run` or without this package."""
+
+import json
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+from distributed import launching
+from forks.training import COMPILED, MODEL, ON_GPU, Result
+
+from tools.fork_workspace import Workspace
+
+LLAMA = (
+    "--swiglu --normalization=RMSNorm --position-embedding-type=rope --disable-bias-linear "
+    "--group-query-attention --num-query-groups=2"
+)
+FASTEST = "--attention=sdpa --enable=linear-cross-entropy"
+# What Megatron-LM needs in order to start with no apex, no Transformer Engine and no patch of ours.
+BY_ITSELF = (
+    "--transformer-impl=local --no-rope-fusion --no-persist-layer-norm "
+    "--no-gradient-accumulation-fusion --no-masked-softmax-fusion --no-bias-dropout-fusion"
+)
+_HERE = Path(__file__).parent
+
+
+class MegatronLM:
+    def __init__(self, source, copy, scratch):
+        """`source` is a checkout, or a folder that the megatron-core package was installed to."""
+        self.folder, self.scratch = copy, scratch
+        if not (copy / "megatron").exists():
+            copy.mkdir(exist_ok=True)
+            if (source / "pretrain_gpt.py").is_file():
+                Workspace.create(source, copy)
+            else:
+                (copy / "megatron").symlink_to(source / "megatron")
+        if not (source / "pretrain_gpt.py").is_file():
+            shutil.copy(_HERE / "pretrain_tiny.py", copy / "pretrain_gpt.py")
+        for script in ("observed.py", "cuda_on_cpu.py", "planting.py"):
+            shutil.copy(_HERE / script, copy)
+
+    def train(
+        self, arguments="", *, options="", command="run", steps=6, ranks=1, status=0, **environment
+    ):
+        """With `command=None`, nothing is installed but what builds the dataset helper."""
+        if ON_GPU and ranks > torch.cuda.device_count():
+            pytest.skip(f"needs {ranks} GPUs")
+        folder = Path(tempfile.mkdtemp(dir=self.scratch))
+        words = launching.launcher("torchrun" if ranks > 1 else None, ranks)
+        if command is None:
+            command, options = "run", f"--disable={_all_but_the_build()}"
+            arguments = f"{BY_ITSELF} {arguments}"
+        words += ["megatron_kernels", command, *options.split(), "observed.py", *MODEL.split()]
+        words += [*Workspace(self.folder).data_arguments, f"--train-iters={steps}"]
+        words += ["--max-position-embeddings=64", *arguments.split()]
+        words += [] if ON_GPU else ["--distributed-backend=gloo"]
+        variables = launching.environment(
+            OBSERVED_SCRIPT="pretrain_gpt.py",
+            OBSERVED_PRETEND="",
+            OBSERVED_FOLDER=folder,
+            CUDA_DEVICE_MAX_CONNECTIONS=1,
+            **{"MEGATRON_KERNELS_BACKEND": COMPILED, **environment},
+        )
+        done = launching.finish(launching.start(words, variables, self.folder), timeout=1200)
+        assert done.returncode == status, f"{done.stdout[-3000:]}\n{done.stderr[-6000:]}"
+        records = [json.loads(path.read_text()) for path in sorted(folder.glob("rank*.json"))]
+        return Result(done.stdout, done.stderr, records)
+
+
+def _all_but_the_build():
+    from megatron_kernels.megatron import NAMES
+
+    return ",".join(name for name in NAMES if name not in ("build", "dataset-helper", "launcher"))
+
+
+def run_script(name, source, *arguments):
+    """Runs a script beside this file on a megatron-core; None is the one that is installed."""
+    paths = ":".join(map(str, filter(None, (launching.ROOT, source))))
+    command = [sys.executable, _HERE / name, *arguments]
+    return launching.run(command, PYTHONPATH=paths, MEGATRON_KERNELS_BACKEND=COMPILED)

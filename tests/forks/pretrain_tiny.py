@@ -1,0 +1,51 @@
+"""A training script for the newest megatron-core package, which ships Megatron-LM's loop alone."""
+
+from pydoc_data.topics import topics
+
+import torch
+from megatron.core.enums import ModelType
+from megatron.training import argument_utils, get_args, global_vars, pretrain
+from megatron.training.arguments import parse_and_validate_args
+
+
+class Text(torch.utils.data.Dataset):
+    """Python's language reference, a token for each character."""
+
+    def __init__(self):
+        self.tokens = torch.tensor(list(" ".join(topics.values()).encode("ascii", "ignore")))
+        self.length = get_args().seq_length
+
+    def __len__(self):
+        return 1000
+
+    def __getitem__(self, index):
+        return self.tokens[index * self.length :][: self.length + 1]
+
+
+def datasets(*_, vp_stage=None):
+    return Text(), Text(), None
+
+
+def loss_of(losses):
+    total, count = (
+        losses.float().sum(),
+        torch.tensor(losses.numel(), dtype=torch.int, device="cuda"),
+    )
+    return total, count, {"lm loss": torch.stack([total.detach(), count])}
+
+
+def forward_step(batches, model):
+    text = next(batches).cuda()
+    tokens, labels = text[:, :-1].contiguous(), text[:, 1:].contiguous()
+    positions = torch.arange(tokens.shape[1], device="cuda").expand_as(tokens)
+    return model(tokens, positions, None, labels=labels), loss_of
+
+
+if __name__ == "__main__":
+    datasets.is_distributed = True
+    args = parse_and_validate_args()
+    config = argument_utils.pretrain_cfg_container_from_args(
+        args, argument_utils.gpt_config_from_args(args)
+    )
+    global_vars.set_run_config(config)
+    pretrain(config, datasets, ModelType.encoder_or_decoder, forward_step)

@@ -1,0 +1,56 @@
+"""The real megatron-core package without Megatron-LM: its oldest supported release, and newest."""
+
+import importlib.metadata
+
+import pytest
+import toolchains
+import torch
+from forks.megatron_lm import run_script
+
+from megatron_kernels.megatron.core import optimizer
+from megatron_kernels.megatron.stand_ins import apex
+
+
+@pytest.fixture(params=["installed", pytest.param("newest", marks=pytest.mark.toolchain)])
+def core(request):
+    if request.param == "newest":
+        return toolchains.require("core")
+    try:
+        importlib.metadata.version("megatron-core")
+    except importlib.metadata.PackageNotFoundError:
+        pytest.skip("needs megatron-core")
+
+
+@pytest.mark.parametrize("mode", ["spec", "install"])
+def test_a_gpt_model_computes_what_the_local_spec_does(core, mode):
+    done = run_script("with_core_model.py", core, mode)
+    assert "is not applied" not in done.stderr
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
+def test_fused_steps_leave_the_state_of_torchs_adam_as_it_would_be(kind):
+    states, fused = [], []
+    for ours in (True, False):
+        torch.manual_seed(0)
+        weights = [torch.randn(5, 3, requires_grad=True) for _ in range(3)]
+        adam = kind([{"params": weights[:2]}, {"params": weights[2:]}, {"params": []}], 0.1)
+        if ours:
+            optimizer.FusedSteps(adam)
+            adam.register_step_pre_hook(lambda it, *_: fused.append(it.param_groups[0]["fused"]))
+        for _ in range(3):
+            for weight in weights:
+                weight.grad = torch.randn(5, 3)
+            adam.step()
+        states.append((weights, adam.state_dict()))
+    assert fused == [True] * 3
+    assert states[0][1].pop("param_groups") == states[1][1].pop("param_groups")
+    torch.testing.assert_close(*states)
+
+
+@pytest.mark.parametrize("total", [torch.float32, torch.bfloat16])
+def test_a_weights_gradient_is_added_to_its_sum(total):
+    x, dy = torch.randint(4, (2, 6, 2, 3)).bfloat16()  # whose products are exact
+    main_grad = torch.ones(3, 3, dtype=total)
+    apex.accumulate_weight_gradient(x, dy, main_grad)
+    expected = 1 + dy.flatten(0, 1).float().T @ x.flatten(0, 1).float()
+    assert torch.equal(main_grad.float(), expected)
