@@ -37,7 +37,7 @@ CPU_SIZE = Size(layers=2, hidden=64, heads=2, sequence=64, batch=8, steps=60)
 
 
 class Layer(nn.Module):
-    """As in Megatron, the linear layers leave their bias to the op that follows them."""
+    """A transformer layer. As in Megatron, a fused op adds the bias of the linear before it."""
 
     def __init__(self, size: Size, dropout: float, fused: bool) -> None:
         super().__init__()
@@ -99,7 +99,7 @@ def say(text: str) -> None:
 
 
 def train(text: Tensor, size: Size, dropout: float, device: torch.device, fused: bool) -> Tensor:
-    """The loss at each step."""
+    """Trains a new model, and returns the loss at each step, averaged over the ranks."""
     rank, ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
     torch.manual_seed(0)
     model = GPT(size, dropout, fused).to(device)
@@ -139,7 +139,12 @@ def positive(text: str) -> int:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--text", type=Path, metavar="FILE", help="default: Python's own manual")
+    parser.add_argument(
+        "--text",
+        type=Path,
+        metavar="FILE",
+        help="the text to train on (default: Python's own manual)",
+    )
     parser.add_argument("--backend", help="default: the GPU's, or with none cuda-emulated")
     parser.add_argument("--compare", action="store_true", help="also train the unfused model")
     parser.add_argument("--dropout", type=float, default=0.0)

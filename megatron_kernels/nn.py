@@ -1,4 +1,4 @@
-"""Modules over the ops."""
+"""torch.nn modules that wrap the fused softmax and norms."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -53,9 +53,9 @@ class _NormOptions(torch_private.RestoresParameters):
         super().__init__(normalized_shape, *args, **kwargs)
 
     def restore_parameters(self) -> None:
-        """Megatron sums the gradients of marked parameters over tensor-parallel ranks.
+        """Marks each parameter with `sequence_parallel`, which torch drops on copying one.
 
-        torch drops the mark whenever it copies or replaces a parameter.
+        Megatron sums the gradients of marked parameters over tensor-parallel ranks.
         """
         for parameter in self.parameters(recurse=False):
             vars(parameter).setdefault("sequence_parallel", self.sequence_parallel)

@@ -116,7 +116,7 @@ def ignoring(name: str) -> Iterator[None]:
 
 
 def problems() -> list[str]:
-    """What is wrong with the values that a job would read only once it has to compile."""
+    """Returns an error message for each bad setting that a job would read only when it compiles."""
     found = []
     for read in (lambda: flag(NO_JIT), lambda: flag(SANITIZE), debug, max_jobs, sub_group, timeout):
         try:

@@ -1,4 +1,4 @@
-"""Every private name of torch that the package uses, each with what to do if it is gone.
+"""torch's private functions and settings that the package uses, each with a fallback.
 
 They are looked up once, here, so a torch that renames one costs some speed and nothing else.
 """
@@ -142,7 +142,10 @@ class RestoresParameters(torch.nn.Module):
 
 
 def is_symbolic(number: float) -> bool:
-    """While compiling. An older torch cannot say, and then compiles again for each value."""
+    """Returns whether torch.compile treats this number as a variable.
+
+    An older torch cannot say, so this is False there, and it compiles again for each value.
+    """
     try:
         from torch.fx.experimental import symbolic_shapes  # slow to import
     except ImportError:

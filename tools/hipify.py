@@ -19,7 +19,7 @@ BY_HAND = {"vendor.cuh"}
 
 
 def generate() -> dict[Path, str]:
-    """The text of each generated file."""
+    """Returns the text of each generated file, by its path."""
     sources = [path for path in sorted((CSRC / "cuda").iterdir()) if path.name not in BY_HAND]
     return {CSRC / "hip" / source.name: _hipify(source) for source in sources}
 

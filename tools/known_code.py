@@ -17,7 +17,7 @@ from megatron_kernels.megatron.patching.guards import KNOWN_CODE, known
 
 
 def checksum(code: dict[str, dict[str, str]]) -> str:
-    """The tests have no real fork, and by this they notice a fingerprint that was damaged."""
+    """Returns a hash of the table, by which tests without a real fork notice a damaged entry."""
     return hashlib.sha256(json.dumps(code, sort_keys=True).encode()).hexdigest()
 
 
@@ -27,7 +27,11 @@ def main() -> None:
     )
     parser.add_argument("checkouts", nargs="+", type=Path)
     parser.add_argument(
-        "--add", nargs="+", default=[], metavar="MODULE:NAME", help="default: all in the table"
+        "--add",
+        nargs="+",
+        default=[],
+        metavar="MODULE:NAME",
+        help="the code to record (default: all in the table)",
     )
     args = parser.parse_args()
     for checkout in args.checkouts:

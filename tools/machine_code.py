@@ -36,7 +36,7 @@ class Usage(NamedTuple):
 
 
 class Numbered(NamedTuple):
-    """What a kernel's mangled name tells."""
+    """The facts about a kernel that are encoded in its mangled name."""
 
     number: int  # in its batch
     threads: int
@@ -161,13 +161,19 @@ def warps_on_sm_90(kernel: Numbered, registers: int) -> int:
 
 
 def warps_on_gfx90a(kernel: Numbered, occupancy: int) -> int:
-    """`occupancy` is the compiler's count for a quarter, which cannot see our dynamic LDS."""
+    """Returns how many waves of this kernel are resident on a compute unit.
+
+    `occupancy` is the compiler's count for a quarter, which cannot see our dynamic LDS.
+    """
     each = kernel.threads // 64
     return each * min(_QUARTERS * occupancy // each, _GFX90A_SHARED_BYTES // kernel.shared_bytes)
 
 
 def row_burst(kernel: Numbered, bursts: list[int]) -> int:
-    """A kernel starts with its row, unless it is persistent and loads its parameters first."""
+    """Returns the size of the burst that loads the row: the first, or if persistent the largest.
+
+    A persistent kernel loads its parameters before its row.
+    """
     return max(bursts if kernel.persistent else bursts[:1], default=0)
 
 
@@ -188,7 +194,10 @@ def sass_bursts(code: str) -> list[int]:
 
 
 def gcn_bursts(code: str) -> list[int]:
-    """The same in AMD's assembly, where `vmcnt(n)` waits for all but the last n accesses."""
+    """Counts the 16-byte loads that are issued before each wait for one, in AMD's assembly.
+
+    There `vmcnt(n)` waits for all but the last n accesses.
+    """
     bursts = [0]
     accesses: list[bool] = []  # since the last burst ended: whether each is a 16-byte load
     for operation, operands in re.findall(r"^\t([a-z]\w+)(.*)", code, re.MULTILINE):

@@ -47,7 +47,7 @@ def _tensors(tree: Any) -> list[Tensor]:
 
 
 def _bytes(tensors: Iterable[Tensor]) -> int:
-    """An expanded axis is read once."""
+    """Returns the total bytes of these tensors, counting an expanded axis once."""
     return sum(
         t.element_size()
         * math.prod(n if step else min(n, 1) for n, step in zip(t.shape, t.stride(), strict=True))
@@ -56,7 +56,10 @@ def _bytes(tensors: Iterable[Tensor]) -> int:
 
 
 def _allocate_only(op: Any, args: Any, kwargs: Any) -> Any:
-    """Small results are ones, so that a loss or a norm stays finite."""
+    """Allocates an op's results without computing them.
+
+    Small ones are filled with ones, so that a loss or a norm stays finite.
+    """
     real_of: dict[Tensor, Tensor] = {}
 
     def on_meta(tensor: Tensor) -> Tensor:
@@ -142,7 +145,10 @@ class Counter(TorchDispatchMode):
 
 
 class _FlashAttention(torch.autograd.Function):
-    """Costs and keeps what a GPU's kernel does. Backward has five products to forward's two."""
+    """A dummy attention with the cost and saved tensors of a GPU's fused kernel.
+
+    Backward has five products to forward's two.
+    """
 
     @staticmethod
     def forward(
@@ -162,7 +168,7 @@ class _FlashAttention(torch.autograd.Function):
 
 
 def use_gpu_kernels(counter: Counter) -> None:
-    """Where torch would pick other kernels on a CPU."""
+    """Makes attention and dropout count as on a GPU, where torch picks other kernels than here."""
 
     def attention(q: Tensor, k: Tensor, v: Tensor, *_: Any, is_causal: bool, **__: Any) -> Tensor:
         return _FlashAttention.apply(counter, is_causal, q, k, v)

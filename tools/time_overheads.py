@@ -43,7 +43,7 @@ def children_seconds() -> float:
 
 
 class OnlyAllocates(torch.autograd.Function):
-    """The least that a LayerNorm written in Python can do."""
+    """A LayerNorm that only allocates its results: the least that one written in Python can do."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, shape: tuple[int], weight: Tensor, bias: Tensor) -> Tensor:

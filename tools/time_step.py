@@ -117,13 +117,15 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--recipe", choices=_RECIPES, default="gpt", help="default: gpt")
     for name in _SIZES:
         parser.add_argument(f"--{name}", type=positive, help="default: the recipe's")
-    parser.add_argument("--micro-batches", type=positive, default=2, help="a step (default: 2)")
+    parser.add_argument(
+        "--micro-batches", type=positive, default=2, help="micro-batches in a step (default: 2)"
+    )
     parser.add_argument(
         "--fp32-gradients",
         action="store_true",
         help="shard the optimizer, and sum the gradients in fp32",
     )
-    parser.add_argument("--steps", type=positive, default=7, help="that are timed (default: 7)")
+    parser.add_argument("--steps", type=positive, default=7, help="steps to time (default: 7)")
     parser.add_argument("--variants", nargs="+", choices=_VARIANTS, default=["unfused", "fused"])
     parser.add_argument("--json", action="store_true")
     return parser

@@ -47,9 +47,9 @@ _BACKENDS: dict[str, Backend] = {
 BACKEND_NAMES = tuple(_BACKENDS)
 _CHOICES = ("auto", *BACKEND_NAMES)
 
-_blocks: dict[object, str] = {}  # of `use_backend` that are open, in the order of their entry
+_blocks: dict[object, str] = {}  # the open `use_backend` blocks, in order of entry
 _blocks_lock = threading.Lock()
-_override: str | None = None  # the last one's
+_override: str | None = None  # the backend that the latest open block names
 _chosen: dict[tuple[str | None, torch.device], Backend] = {}
 
 
@@ -66,7 +66,7 @@ def selected() -> str:
 
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Overrides MEGATRON_KERNELS_BACKEND in every thread, since backward runs on its own.
+    """Overrides MEGATRON_KERNELS_BACKEND in every thread, since backward has its own thread.
 
     Where blocks overlap, the one entered last decides for as long as it is open.
     """
@@ -104,7 +104,7 @@ def backend_for(tensor_or_device: torch.Tensor | torch.device | str) -> Backend:
 
 
 def explain_choice(device: torch.device) -> str:
-    """Why `backend_for` gives this device the backend that it does, in a few words."""
+    """Says in a few words why `backend_for` picks its backend for this device."""
     backend = backend_for(device)
     if backend.name == selected():
         return "asked for" if _override else f"{settings.BACKEND} asks for it"

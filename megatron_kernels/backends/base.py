@@ -46,7 +46,7 @@ class Target:
 
 
 class Backend:
-    """A way to run the ops. This base serves CPU tensors and compiles nothing."""
+    """A way to run the ops. Its defaults describe a CPU device with no compiler."""
 
     name: ClassVar[str]
     device_type: ClassVar[str] = "cpu"  # of the tensors that its kernels take
@@ -88,22 +88,22 @@ class Backend:
         raise self._compiles_nothing()
 
     def find_compiler(self, target: Target) -> jit.Compiler:
-        """Runs no subprocess. Raises BuildError, with how to get one, if there is none."""
+        """Finds the compiler without a subprocess, or raises BuildError with how to get one."""
         raise self._compiles_nothing()
 
     def check_compiler(self, compiler: jit.Compiler) -> None:
         """Raises BuildError if this compiler's output could not be used in this process."""
 
     def flags(self, target: Target) -> list[str]:
-        """The flags that are the same on every machine."""
+        """Returns the compiler flags that are the same on every machine."""
         raise self._compiles_nothing()
 
     def variables(self) -> dict[str, str]:
-        """What the environment adds to those flags."""
+        """Returns the environment variables that are set and add compiler options."""
         return environment.values(self.option_variables)
 
     def runtime_version(self) -> str:
-        """Of the vendor runtime that torch brings; libraries are kept apart by it."""
+        """Returns the version of torch's vendor runtime, which is part of each cache key."""
         return ""
 
     def prepare_runtime(self) -> None:
@@ -117,7 +117,7 @@ class Backend:
         """A context that makes `device` current, or None if it already is."""
         return None
 
-    # What follows from that.
+    # What every backend builds from those methods.
 
     def target(self, device: torch.device) -> Target:
         target = self._targets.get(device)
@@ -163,7 +163,7 @@ class Backend:
     def build(
         self, specs: Sequence[KernelSpec], target: Target, progress: jit.Progress | None = None
     ) -> list[Path]:
-        """The library of each spec. Those not in the cache are compiled in parallel."""
+        """Returns each spec's library file, compiling in parallel those not in the cache."""
         return jit.build(self._recipe(target), list(map(self._jit_source, specs)), progress)
 
     def load(self, spec: KernelSpec, target: Target) -> ctypes.CDLL:
@@ -212,7 +212,7 @@ class Backend:
 
 
 class TorchBackend(Backend):
-    """Each op's plain formula, on any device."""
+    """The backend that runs each op's plain formula, on any device."""
 
     name = "torch"
     compiled = False

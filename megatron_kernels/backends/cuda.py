@@ -189,7 +189,7 @@ def _find_nvccs(target: Target) -> list[Path]:
 
 
 def _drawbacks(nvcc: Path, target: Target) -> tuple[bool, bool]:
-    """Says whether it cannot build for this GPU, and whether the driver may be too old for it.
+    """Returns whether this nvcc cannot build for the GPU, and whether it may need a newer driver.
 
     The version comes from a header, since a warm start runs no subprocess.
     """

@@ -32,5 +32,5 @@ HIDDEN = (
 
 
 def values(names: Sequence[str]) -> dict[str, str]:
-    """Of those that are set."""
+    """Returns the name and value of each of these environment variables that is set."""
     return {name: os.environ[name].strip() for name in names if settings.text(name)}

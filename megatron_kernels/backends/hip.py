@@ -118,7 +118,7 @@ class HipBackend(TorchCudaBackend):
 
 
 def _rocm_roots() -> Iterator[Path]:
-    """In torch's order. A ROCm that the user names is the only candidate."""
+    """Yields the folders that may hold ROCm, in torch's order, or only the one the user names."""
     if root := settings.path("ROCM_HOME") or settings.path("ROCM_PATH"):
         yield root
         return

@@ -23,7 +23,7 @@ def first_program(candidates: Iterable[Path | None]) -> Path | None:
 
 
 def in_site_packages(pattern: str) -> list[Path]:
-    """Files of installed wheels, found without importing them."""
+    """Returns the files on sys.path that match a glob pattern, without importing anything."""
     return [path for entry in sys.path if entry for path in sorted(Path(entry).glob(pattern))]
 
 
@@ -50,7 +50,7 @@ def loaded_library(name: str) -> Path | None:
 
 
 def provider(symbol: str, user: Path) -> Path | None:
-    """The library from which `user`, a library in this process, gets a function."""
+    """Returns the library from which the loaded library `user` gets `symbol`, or None."""
     function = getattr(ctypes.CDLL(str(user), mode=os.RTLD_NOLOAD), symbol, None)
     if function is None:
         return None

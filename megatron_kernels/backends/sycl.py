@@ -37,7 +37,7 @@ def intel_target(arch: str, lanes: int) -> Target:
 
 
 class IcpxBackend(Backend):
-    """What the GPU and the CPU device share."""
+    """The base of the two backends that compile with icpx: Intel GPUs and the CPU device."""
 
     launch_header = "sycl/launch.h"
     # torch brings libsycl, but not Intel's math libraries. There is no run path: a library must
@@ -198,7 +198,10 @@ def _torch_runtime() -> Path | None:
 
 
 def _preview_flags() -> list[str]:
-    """Before oneAPI 2025 torch used the preview runtime, whose types are laid out differently."""
+    """Returns the flags for SYCL's preview runtime if torch has loaded it, and otherwise none.
+
+    torch used it before oneAPI 2025, and its types are laid out differently.
+    """
     runtime = _torch_runtime()
     if runtime is None or "preview" not in runtime.name:
         return []
@@ -221,7 +224,7 @@ def _lib_folder(icpx: Path) -> Path:
 
 
 def _capsule_pointer(capsule: object) -> int:
-    """Intel's extension for PyTorch used to wrap the queue's address in a capsule."""
+    """Returns the address in a capsule, which is how Intel's extension used to give a queue."""
     get_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
     get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     name = get_name(("PyCapsule_GetName", ctypes.pythonapi))(capsule)

@@ -25,7 +25,7 @@ def path_for(backend: Backend, target: Target) -> Path:
 
 
 def choose(backend: Backend, target: Target, problem: str, valid: Sequence[Schedule]) -> Schedule:
-    """The stored winner for this problem, or else the first of `valid`."""
+    """Returns the schedule on trial, else the stored winner, else the first of `valid`."""
     if problem in _trials:
         return _trials[problem]
     path = path_for(backend, target)
@@ -40,7 +40,7 @@ def choose(backend: Backend, target: Target, problem: str, valid: Sequence[Sched
 
 
 def stored(backend: Backend, target: Target) -> dict[str, str]:
-    """The winners in the file, by problem."""
+    """Returns the name of each problem's winning schedule, from the target's tuning file."""
     return _read_or_warn(path_for(backend, target), _identity(backend, target))
 
 
@@ -54,7 +54,10 @@ def trial(problem: str, schedule: Schedule) -> Iterator[None]:
 
 
 def store(backend: Backend, target: Target, winners: Mapping[str, Schedule]) -> Path:
-    """Adds to the file. One that cannot be read is kept beside it, with .ignored in its name."""
+    """Adds winners to the tuning file, and returns its path.
+
+    A damaged or foreign file is first moved aside, with .ignored in its name.
+    """
     jit.cache_root(create=True)
     path, identity = path_for(backend, target), _identity(backend, target)
     try:
@@ -71,7 +74,10 @@ def store(backend: Backend, target: Target, winners: Mapping[str, Schedule]) -> 
 
 
 def _winner(winners: Mapping[str, str], problem: str, default: Schedule) -> str | None:
-    """An entry that was cut from a wider one has that one's winner, until it is tuned itself."""
+    """Returns the name of a problem's stored winner, or None.
+
+    A table entry that was split from a wider one inherits its winner, until it is tuned itself.
+    """
     if problem in winners or default.replaces is None:
         return winners.get(problem)
     kernel_and_table = problem.rpartition("/")[0]
@@ -83,7 +89,7 @@ def _identity(backend: Backend, target: Target) -> dict[str, object]:
 
 
 def _read(path: Path, identity: Mapping[str, object]) -> dict[str, str]:
-    """Raises ValueError, with the reason, for a damaged or foreign file."""
+    """Returns a tuning file's schedules. Raises ValueError for a damaged or foreign file."""
     try:
         if not path.exists():
             return {}

@@ -58,7 +58,7 @@ def row_error(actual: Tensor, exact: Tensor) -> float:
 
 
 def rounding_floor(dtype: torch.dtype) -> float:
-    """What is allowed even where eager torch happens to be exact."""
+    """Returns the error that is allowed for a dtype even where eager torch happens to be exact."""
     return max(torch.finfo(dtype).eps, 16 * torch.finfo(torch.float32).eps)
 
 
@@ -74,7 +74,7 @@ def check(
 
 
 class Checker:
-    """Judges a case as often as it is asked, as for each schedule, against one reference."""
+    """Checks one case repeatedly, as the tuner does for each schedule, against one reference."""
 
     def __init__(
         self,
@@ -191,7 +191,7 @@ def seeded(device: torch.device, seed: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _poisoned() -> Iterator[None]:
-    """In this mode `torch.empty` fills with NaN, so an element that is not written shows."""
+    """Makes `torch.empty` fill with NaN, so that an element that is never written shows."""
     before = torch.are_deterministic_algorithms_enabled()
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     torch.use_deterministic_algorithms(True, warn_only=True)

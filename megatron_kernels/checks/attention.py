@@ -22,7 +22,7 @@ _RATE_STEP = 2**-8  # flash attention draws one byte for each score
 
 
 class Problem(NamedTuple):
-    """All that decides which kernel serves a call."""
+    """The properties of an attention call that decide which kernel serves it."""
 
     device: torch.device
     dtype: torch.dtype
@@ -78,7 +78,10 @@ class Trial:
         return self._largest_error(actual, expected, self.inputs)
 
     def _stores_scores(self, attend: Attend) -> bool:
-        """On XPU, torch may compute its plain formula though that has been forbidden."""
+        """Returns whether `attend` saves the whole score matrix for backward.
+
+        On XPU, torch may compute its plain formula though that has been forbidden.
+        """
         length, batch, heads, features = self.inputs[0].shape
         sizes = []
 
@@ -94,7 +97,10 @@ class Trial:
         return length > 2 * features + 16 and batch * heads * length**2 in sizes
 
     def _dropout_fault(self, attend: Attend) -> str | None:
-        """With the identity for V, the result is the dropped probabilities, which show the mask."""
+        """Returns what is wrong with the dropout of `attend`, or None.
+
+        With the identity for V, the result is the dropped probabilities, which show the mask.
+        """
         rate, (_, _, heads, features) = self.problem.rate, self.inputs[0].shape
         length = min(features, len(self._keys))
         keys = self._keys[:length]

@@ -52,7 +52,7 @@ def trainable(inputs: Inputs) -> Inputs:
 def record(
     cases: Iterable[Case], backend: Backend, target: Target, *, backward: bool = True
 ) -> prebuild.Recording:
-    """The kernels that these cases launch, forward and backward. It needs no device."""
+    """Records the kernels that these cases would launch, without needing a device."""
     with prebuild.recording(backend, target) as recorded, torch.enable_grad():
         for case in cases:
             one_row = case._replace(shape=(1, 1, 1, case.shape[-1]))
@@ -64,7 +64,9 @@ def record(
 
 
 def filling(case: Case, backend: Backend, device: torch.device) -> Case:
-    """The case, with more rows than the device takes at once if a kernel of it sums columns.
+    """Returns the case, enlarged to overfill the device if one of its kernels sums columns.
+
+    With fewer rows, no block would loop over rows, prefetch one, or add one to its sums.
 
     With fewer, no block would loop over rows, prefetch one, or add one to its sums.
     """
@@ -81,7 +83,7 @@ def filling(case: Case, backend: Backend, device: torch.device) -> Case:
 
 
 def mixes(workload: Workload, dtypes: Sequence[torch.dtype]) -> list[Dtypes]:
-    """Those of `training_mixes`, and if fp32 is in `dtypes`, every mix of it with each other one.
+    """Returns `training_mixes` and, if `dtypes` has fp32, every mix of fp32 with another dtype.
 
     Autocast, and the forks' options for fp32, can widen any tensor of a call and leave the rest.
     """
@@ -95,7 +97,7 @@ def mixes(workload: Workload, dtypes: Sequence[torch.dtype]) -> list[Dtypes]:
 
 
 def training_mixes(workload: Workload, dtypes: Sequence[torch.dtype]) -> list[Dtypes]:
-    """Each dtype alone, and the common mixes: fp32 parameters, and an fp32 residual stream."""
+    """Returns each dtype alone, and the common mixes: fp32 parameters, and an fp32 residual."""
     found = [Dtypes.all(dtype) for dtype in dtypes]
     for half in (dtype for dtype in dtypes if dtype != _FP32):
         if "parameters" in workload.mixes:
@@ -111,7 +113,7 @@ def every_kernel(
     target: Target,
     widths: Sequence[int] = (),
 ) -> Iterator[Case]:
-    """Cases that reach each schedule of each workload, or those for some widths."""
+    """Yields cases that reach every schedule of each workload, or only those of `widths`."""
     for workload in workloads:
         for mix in mixes(workload, dtypes):
             for cols in widths or schedules.widths(target):
@@ -120,9 +122,9 @@ def every_kernel(
 
 
 def self_test(workloads: Iterable[Workload] = WORKLOADS.values(), *, quick: bool) -> list[Case]:
-    """Each workload once; or also in each dtype, at an odd width and at a streamed one.
+    """Returns one bf16 case of each workload and, unless `quick`, three more.
 
-    `filling` gives them their rows for a device.
+    Those have an odd width in fp16, fp32, and a streamed width. `filling` sizes them for a device.
     """
     cases = []
     for workload in workloads:

@@ -8,7 +8,7 @@ from megatron_kernels.errors import SettingError
 
 
 def runnable_backend() -> Backend:
-    """The GPU's, or with no GPU the emulator."""
+    """Returns the backend of the current GPU or, with no GPU, the CUDA emulator."""
     with backends.use_backend("auto"):
         native = backends.backend_for(backends.default_device())
     return native if native.compiled else backends.get_backend("cuda-emulated")

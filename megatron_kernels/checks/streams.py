@@ -1,7 +1,7 @@
-"""Whether a case keeps to torch's current stream, and can be captured in a graph.
+"""Checks that a case keeps to torch's current stream, and can be captured in a graph.
 
-Each check returns what is wrong, or nothing. The kernels use no atomics, so results must be equal
-to the last bit. The vendor's matrix products, which linear cross entropy calls, may use them.
+Each check returns what is wrong, or "". The kernels use no atomics, so results must be equal to the
+last bit. The vendor's matrix products, which linear cross entropy calls, may use them.
 """
 
 import torch
@@ -49,11 +49,11 @@ def side_stream(case: Case, device: torch.device) -> str:
 
 
 def graph_replay(case: Case, device: torch.device) -> str:
-    """For CUDA and HIP."""
+    """Captures the case in a CUDA or HIP graph, and returns what its replays get wrong, or ""."""
     run, stream = _BothPasses(case, device), torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
-        run()  # loads the libraries, which may not happen in a capture
+        run()  # loads the libraries, which a capture would forbid
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=stream):

@@ -62,7 +62,7 @@ class Maker:
         return values.to(self.dtypes.parameters).requires_grad_()
 
     def mask(self) -> Tensor:
-        """Shared by the heads, as Megatron's is."""
+        """Returns a random attention mask that all heads share, as Megatron's is."""
         return self.uniform(self.shape[0], 1, *self.shape[2:]) < 0.25
 
 
@@ -71,8 +71,8 @@ class Workload:
     name: str
     op: str  # what --ops calls it
     inputs: Callable[[Maker], Inputs]  # Maker's shape has four axes
-    fused: Callable[..., Any]  # of the dtypes, then the inputs by name
-    eager: Callable[..., Any]  # of a dropout function, then the inputs: plain torch, no formula
+    fused: Callable[..., Any]  # takes the dtypes, then the inputs by name
+    eager: Callable[..., Any]  # in plain torch; takes a dropout function, then the inputs
     passes: tuple[float, float]  # the least traffic each way, in tensors of Maker's shape
     mixes: str = ""  # which fields of Dtypes, other than x, it has a use for
     causal: bool = False
@@ -160,7 +160,10 @@ def _dropout_add(norm: str = "", from_output: bool = False) -> Workload:
         return {"x": make.x(), "bias": make.parameter(0), "residual": residual, **parameters}
 
     def normed_dtype(x: Tensor, bias: Tensor, residual: Tensor) -> torch.dtype:
-        """Autocast leaves all but x in fp32."""
+        """Returns the dtype of the norm's output: the parameters' if the residual is fp32.
+
+        That covers autocast, which leaves all but x in fp32.
+        """
         return bias.dtype if residual.dtype == torch.float32 else x.dtype
 
     def fused(_: Dtypes, x: Tensor, bias: Tensor, residual: Tensor, **parameters: Tensor) -> Any:
@@ -209,7 +212,7 @@ def _cross_entropy(name: str, like: str = "", **options: Any) -> Workload:
 
 
 def _linear_cross_entropy() -> Workload:
-    """Maker's shape is that of the logits."""
+    """Returns the workload of linear_cross_entropy, whose case shape is that of the logits."""
 
     def inputs(make: Maker) -> Inputs:
         x = make.normal((*make.shape[:-1], FEATURES), make.dtypes.x).requires_grad_()
@@ -228,7 +231,10 @@ def _linear_cross_entropy() -> Workload:
 
 
 def _rotary_inputs(make: Maker) -> Inputs:
-    """Positions are the first axis. An odd last feature is left unrotated."""
+    """Returns x and the tables, with positions on the first axis.
+
+    An odd last feature is left unrotated.
+    """
     angles = make.uniform(make.shape[0], 1, 1, make.shape[-1] // 2 * 2) * 2 * math.pi
     dtype = make.dtypes.parameters
     return {"x": make.x(), "cos": angles.cos().to(dtype), "sin": angles.sin().to(dtype)}
@@ -241,7 +247,10 @@ def _eager_rotary(_: Drop, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def _rotary_qk() -> Workload:
-    """x is the queries. All the heads along the third axis share one of k."""
+    """Returns the workload that rotates queries x and keys k.
+
+    The third axis of k has one head, which all those of x share.
+    """
 
     def inputs(make: Maker) -> Inputs:
         k = make.normal((*make.shape[:2], min(1, make.shape[2]), make.shape[3]), make.dtypes.x)

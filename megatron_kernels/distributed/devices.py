@@ -21,12 +21,12 @@ _VISIBILITY = (
 
 
 def accelerator_type() -> str:
-    """`cuda` (ROCm too), `xpu` or `cpu`, found without creating a context on any GPU."""
+    """Returns `cuda` (ROCm too), `xpu` or `cpu`, without creating a context on any GPU."""
     return next((kind for kind in ("cuda", "xpu") if _device_count(kind)), "cpu")
 
 
 def choose_backend(name: str | None) -> tuple[str, str]:
-    """torch's name for the backend, and the type of device that it serves."""
+    """Returns torch's name for a distributed backend, and the type of device that it serves."""
     if name is None:
         name = next(each for each, kind in _DEVICE_TYPES.items() if kind == accelerator_type())
     name = settings.choose("the distributed backend", name, tuple(_DEVICE_TYPES))
@@ -77,7 +77,7 @@ def _device_count(kind: str) -> int:
 
 
 def _sees_only_its_own_device(job: launchers.Job) -> bool:
-    """For a rank that sees one device: whether it was picked for this rank or is shared."""
+    """Returns whether the one device that this rank sees was picked for it, and is not shared."""
     if settings.text("SLURM_PROCID") == str(job.rank):
         # srun binds with cgroups, under which every rank's device may be number 0.
         bound = settings.text("SLURM_GPUS_PER_TASK")
@@ -92,12 +92,15 @@ def _sees_only_its_own_device(job: launchers.Job) -> bool:
 
 
 def _names_one_device(value: str) -> bool:
-    """As 3, GPU-8f6c…, 1.0 and level_zero:3 do, and 0,1, all and level_zero:gpu do not."""
+    """Returns whether the value of a variable such as CUDA_VISIBLE_DEVICES names one device.
+
+    3, GPU-8f6c…, 1.0 and level_zero:3 do, and 0,1, all and level_zero:gpu do not.
+    """
     return bool(re.fullmatch(r"(\w+:)?\d+(\.\d+)*,?|(GPU|MIG)-[^,]+,?", value))
 
 
 def _start_mpi_for_oneccl() -> None:
-    """In this mode oneCCL calls MPI without starting it, which aborts the process."""
+    """Starts MPI under CCL_KVS_MODE=mpi, where oneCCL would call it unstarted and abort."""
     if settings.text("CCL_KVS_MODE").lower() != "mpi":
         return
     try:
@@ -112,7 +115,7 @@ def _start_mpi_for_oneccl() -> None:
 
 
 def _oneccl_backend(preferred: str) -> str:
-    """xccl and ccl are two bindings of one library, so either stands in for the other."""
+    """Returns "xccl" or "ccl": the preferred binding of oneCCL if installed, else the other."""
     native = getattr(dist, "is_xccl_available", lambda: False)()
     if native and preferred == "xccl":
         return "xccl"

@@ -85,7 +85,10 @@ def under_launcher() -> bool:
 
 
 def current_job() -> Job:
-    """What the launcher says; without one, a job of one rank. Nothing missing is guessed."""
+    """Returns the job as the launcher describes it or, with no launcher, a job of one rank.
+
+    A missing size or local rank raises SettingError, and is never guessed.
+    """
     if exported := _exported():
         return exported
     present = _present()
@@ -117,7 +120,7 @@ def current_job() -> Job:
 
 
 def own_mark(job: Job) -> str | None:
-    """A variable that the launcher of this rank sets, and that a user's wrapper would not."""
+    """Returns a variable that this rank's launcher sets and a user's wrapper would not, or None."""
     if settings.text("TORCHELASTIC_RUN_ID"):
         return "TORCHELASTIC_RUN_ID"
     ranks = (each.rank for each in _present() if each is not _TORCHRUN)
@@ -156,7 +159,7 @@ def _present() -> list[_Launcher]:
 
 
 def _is_from_shell(launcher: _Launcher) -> bool:
-    """Whether its variables describe the Slurm shell that this process was started from."""
+    """Returns whether a launcher's variables were only inherited from a Slurm shell."""
     if launcher is _SLURM:
         return slurm.in_shell()
     # srun's MPI plugins set these. An mpiexec that is typed at the prompt sets a local rank too.
@@ -169,7 +172,10 @@ def _is_from_shell(launcher: _Launcher) -> bool:
 
 
 def _refuse_a_job_with_no_rank() -> None:
-    """Each process of a launcher that we do not know would otherwise train alone."""
+    """Raises SettingError if the environment shows several processes but gives no rank.
+
+    Each process of a launcher that we do not know would otherwise train alone.
+    """
     launchers = [each for each in _LAUNCHERS if each is not _SLURM]  # it tells shells a size too
     alone = {variable: 1 for each in launchers for variable in each.size + each.local_size}
     alone |= {variable: 0 for each in launchers for variable in each.local_rank}
@@ -186,7 +192,7 @@ def _refuse_a_job_with_no_rank() -> None:
 
 
 def _number(*variables: str) -> int | None:
-    """The value of the first variable that is set."""
+    """Returns the value of the first of these variables that is set, as an int, or None."""
     for variable in variables:
         if value := settings.text(variable):
             if not value.isdecimal():

@@ -1,4 +1,4 @@
-"""What only the processes above this one can tell about its launch. It is read from /proc."""
+"""Facts about this process's launch that only its ancestors have, read from /proc."""
 
 import os
 from pathlib import Path
@@ -21,7 +21,10 @@ def is_command_of(task: int) -> bool:
 
 
 def launcher_environment(mark: str) -> dict[str, str] | None:
-    """Of the process that gave this one the variable `mark`. None if it cannot be read."""
+    """Returns the environment of the ancestor that set the variable `mark` for this process.
+
+    Returns None if it cannot be read.
+    """
     pid = os.getppid()
     while (environment := _environment(pid)) is not None and (status := _status(pid)):
         if environment.get(mark) != os.environ[mark]:

@@ -1,4 +1,4 @@
-"""Slurm sets the same variables for a rank, a batch script and an interactive shell."""
+"""Tells a Slurm rank from a batch script or an interactive shell, which get the same variables."""
 
 import re
 
@@ -14,7 +14,10 @@ def in_step() -> bool:
 
 
 def in_shell() -> bool:
-    """Such a shell is told that it is rank 0 of many, though no other rank will come."""
+    """Returns whether this process was started from a Slurm batch script or interactive shell.
+
+    Such a shell is told that it is rank 0 of many, though no other rank will come.
+    """
     in_job = bool(settings.text("SLURM_JOB_ID"))
     return at_prompt() or (in_job and not in_step() and settings.text("SLURM_PROCID") == "0")
 
@@ -29,5 +32,5 @@ def at_prompt() -> bool:
 
 
 def first_host(nodes: str) -> str:
-    """nid[007-009,012],gpu3 gives nid007."""
+    """Returns the first host of a Slurm node list: nid[007-009,012],gpu3 gives nid007."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]

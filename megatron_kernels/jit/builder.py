@@ -25,7 +25,10 @@ _MAX_NAMED = 40  # in the command that a miss suggests; a training job needs few
 def build(
     recipe: Recipe, sources: Sequence[Source], progress: Progress | None = None
 ) -> list[Path]:
-    """A whole library for each source, compiled if need be. `progress` gets (done, total)."""
+    """Returns an intact library for each source, compiled if need be.
+
+    `progress` is called with (done, total).
+    """
     found = _provide(recipe, sources, progress)
     return [found[source][0] for source in sources]
 
@@ -46,10 +49,10 @@ def load(recipe: Recipe, source: Source) -> ctypes.CDLL:
 def _provide(
     recipe: Recipe, sources: Sequence[Source], progress: Progress | None = None
 ) -> dict[Source, list[Path]]:
-    """The usable libraries of each source: at least one, or BuildError.
+    """Returns one or more usable libraries for each source, or raises BuildError.
 
-    The compiler at hand has the say, so that changing it takes effect. Where nothing can be
-    built, as on a compute node with no compiler, any compiler's library will do.
+    The current compiler's library is preferred, so that changing the compiler takes effect. Where
+    nothing can be built, as on a compute node with no compiler, any compiler's library will do.
     """
     root = library_root()
     entries = {s: Entry(root, recipe.target, s.label, recipe.key(s)) for s in sources}

@@ -42,7 +42,10 @@ class Entry:
         return self.folder / f"{compiler}.so"
 
     def libraries(self) -> list[Path]:
-        """Newest first: a second compiler is mostly tried because the first was the wrong one."""
+        """Returns this entry's library files, newest first.
+
+        A second compiler is mostly tried because the first was the wrong one.
+        """
         found = [path for path in files.children(self.folder) if _LIBRARY.fullmatch(path.name)]
         return sorted(found, key=_modified, reverse=True)
 
@@ -53,7 +56,10 @@ class Entry:
         return any(replace(self, key=key).libraries() for key in keys)
 
     def check_private(self) -> None:
-        """The root's own check misses what `chmod -R` did to the folders below it."""
+        """Raises SettingError if any user can write to this entry's folder or the two above it.
+
+        The root's own check misses what `chmod -R` did to the folders below it.
+        """
         for folder in (self.folder, *self.folder.parents[:2]):
             with contextlib.suppress(OSError):
                 if folder.stat().st_mode & stat.S_IWOTH:

@@ -13,7 +13,10 @@ from megatron_kernels.errors import BuildError
 
 @dataclass(frozen=True)
 class Compiler:
-    """All that depends on where a toolchain is installed. Portable flags belong to the Recipe."""
+    """The parts of a command that depend on where a toolchain is installed.
+
+    Portable flags belong to the Recipe.
+    """
 
     command: tuple[str, ...]  # the executable's full path, then flags that locate its parts
     remedy: str  # ends the message of a failed build
@@ -22,7 +25,7 @@ class Compiler:
 
     @cached_property
     def identity(self) -> str:
-        """Tells compilers apart without running them, so that a warm start has no subprocess.
+        """A hash that tells compilers apart without running them, so a warm start runs nothing.
 
         An executable counts by its size and first pages, which hold its build id, and not by
         its path or date, which differ between nodes that have the same compiler.

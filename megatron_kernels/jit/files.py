@@ -32,7 +32,7 @@ def cache_root(create: bool = False) -> Path:
 
 
 def library_root(create: bool = False) -> Path:
-    """The cache; or for a debug build, which nobody else should get, a folder of this process."""
+    """Returns the cache folder or, for debug builds, a private folder of this process."""
     return _debug_folder() if settings.debug() else cache_root(create)
 
 
@@ -85,7 +85,10 @@ def unwritable(path: Path, error: OSError) -> BuildError:
 
 
 def write_atomically(path: Path, data: bytes, replace: bool = True) -> None:
-    """Readers see the old file or all of the new one, even after a crash. Makes missing folders."""
+    """Writes a file so that readers see the old one or all of the new one, even after a crash.
+
+    Makes missing folders. With `replace=False` an existing file stays, if hard links work there.
+    """
     partial = path.with_name(f".{os.urandom(8).hex()}.partial")
     try:
         make_folder(path.parent)
@@ -103,7 +106,7 @@ def write_atomically(path: Path, data: bytes, replace: bool = True) -> None:
 
 
 def _link_unless_present(source: Path, path: Path) -> bool:
-    """False on a file system with no hard links."""
+    """Hard-links `path` to `source` unless it exists. Returns False if linking is not possible."""
     try:
         os.link(source, path)
     except OSError as error:
@@ -135,7 +138,10 @@ def open_for_writing(path: Path) -> int:
 
 
 def _inherit(file: Path | int, parent: os.stat_result, mask: int) -> None:
-    """Whatever the umask, a private cache stays private, and a group's usable by the group."""
+    """Gives a file its folder's group and masked permissions, whatever the umask.
+
+    A private cache then stays private, and a group's stays usable by the group.
+    """
     # The file may be a colleague's lock, and some network file systems have neither call.
     with contextlib.suppress(OSError):
         os.chown(file, -1, parent.st_gid)

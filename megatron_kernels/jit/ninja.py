@@ -30,7 +30,7 @@ _NO_ROOM = "Make room in the temporary folder, or set TMPDIR to another one."
 
 
 def find_ninja() -> str:
-    """The ninja installed with this package, whether or not its environment is activated."""
+    """Returns the path of ninja, preferring the one that was installed with this package."""
     try:
         from ninja import BIN_DIR
     except ImportError:
@@ -47,7 +47,10 @@ def compile_all(
     sources: Sequence[Source],
     finished: Callable[[Source, bytes], None],
 ) -> None:
-    """Hands each library to `finished` as soon as it is linked, so that a failure loses no work."""
+    """Compiles the sources, and hands each library to `finished` as soon as it is linked.
+
+    A later failure then loses no work.
+    """
     try:
         with _build_folder() as folder:
             _write_sources(folder, recipe, sources)
@@ -82,7 +85,7 @@ def _write_sources(folder: Path, recipe: Recipe, sources: Sequence[Source]) -> N
 
 
 def _arguments(recipe: Recipe, compiler: Compiler) -> tuple[list[str], list[str]]:
-    """Those that come before the source and the output, and those that come after."""
+    """Returns the parts of the command that go before and after the source and output files."""
     return (
         [*compiler.command, *recipe.flags, *recipe.headers.include_flags(_HEADERS)],
         [*recipe.link_flags, *compiler.link_flags],
@@ -177,7 +180,7 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
 
 
 def _excerpt(log: str) -> str:
-    """A screenful from the first error on: the rest of a C++ failure mostly follows from it."""
+    """Returns a screenful of a log from its first error, which mostly causes the rest."""
     lines = log.strip().splitlines()
     errors = (i for i, line in enumerate(lines) if re.search(r"\b(error|fatal)\b", line, re.I))
     start = max(0, min(next(errors, len(lines)) - 2, len(lines) - _SHOWN_LINES))

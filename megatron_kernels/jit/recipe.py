@@ -77,14 +77,14 @@ class Recipe:
 
     target: str  # names the folder in the cache
     headers: Headers
-    suffix: str  # of the source file
+    suffix: str  # the source file's extension
     flags: tuple[str, ...]
     link_flags: tuple[str, ...]
     find_compiler: Callable[[], Compiler]  # runs no subprocess; BuildError if there is none
     check_compiler: Callable[[Compiler], None] | None = None  # called only before compiling
     runtime: str = ""  # the version of what the library will be loaded next to
     variables: Mapping[str, str] = field(default_factory=dict)  # for the compiler, and in the key
-    hidden_variables: tuple[str, ...] = ()  # patterns of those that the compiler does not inherit
+    hidden_variables: tuple[str, ...] = ()  # patterns of variables that the compiler must not see
     build_command: str = ""  # what a user types to build ahead of time
 
     def environment(self, compiler: Compiler) -> dict[str, str]:

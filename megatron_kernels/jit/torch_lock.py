@@ -18,7 +18,7 @@ _PAUSE = 0.1  # seconds
 
 
 def wait_for(lock: Path) -> None:
-    """Gives up once the build's folder has not changed for the timeout.
+    """Waits for a lock file to go, or raises BuildError if its folder is idle for the timeout.
 
     It never removes the lock: the holder may be alive on another node.
     """
@@ -41,7 +41,7 @@ def wait_for(lock: Path) -> None:
 
 
 def bounded_baton(cpp_extension: ModuleType) -> type | None:
-    """A replacement for that module's `FileBaton`, or None where it has a better lock."""
+    """Returns torch's `FileBaton` with a limited wait, or None if torch has a better lock."""
     if not hasattr(cpp_extension, "FileBaton"):
         return None
     methods = {"wait": lambda baton: wait_for(Path(baton.lock_file_path))}
@@ -50,7 +50,7 @@ def bounded_baton(cpp_extension: ModuleType) -> type | None:
 
 @contextlib.contextmanager
 def bounded() -> Iterator[None]:
-    """Limits the waits of the extensions that are loaded within."""
+    """Limits the wait for torch's build lock, for extensions that are loaded inside the block."""
     from torch.utils import cpp_extension  # slow to import
 
     with contextlib.ExitStack() as restore:

@@ -21,7 +21,7 @@ _SKIPPED = ("_update_hp_grad", "_update_hp_grads_func")  # the second is gone fr
 
 
 def _drop_gradients(theirs: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
-    if getattr(optimizer, "graph_harvesting", False):  # whose graph holds their addresses
+    if getattr(optimizer, "graph_harvesting", False):  # its graph holds the gradients' addresses
         return theirs(optimizer, *args, **kwargs)
     for group in optimizer.bf16_groups:
         for parameter in group:

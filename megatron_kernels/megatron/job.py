@@ -51,12 +51,12 @@ class Job:
 
     @property
     def own_fusions(self) -> Mapping[str, Any] | None:
-        """A table to use in place of the forks' in choices.py."""
+        """The table of fusions that replaces `choices.FUSIONS` for this job, or None."""
         return None
 
     @property
     def own_calls(self) -> Mapping[str, Any] | None:
-        """A table to use in place of the forks' in prebuild.py."""
+        """The table of calls that replaces `prebuild.CALLS` for this job, or None."""
         return None
 
     def notes(self) -> Iterable[str]:
@@ -102,7 +102,7 @@ class Job:
 
     @property
     def micro_batches(self) -> int:
-        """How many a rank takes in one step."""
+        """The number of micro-batches that a rank takes in one step."""
         args = self.args
         return int(args.global_batch_size // (args.micro_batch_size * args.data_parallel_size))
 

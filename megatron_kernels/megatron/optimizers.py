@@ -1,4 +1,4 @@
-"""The released name of stand_ins/optimizers.py, which a pickled optimizer refers to."""
+"""An alias of stand_ins/optimizers.py under its released name, which pickled optimizers use."""
 
 from megatron_kernels.megatron.stand_ins.optimizers import FusedAdam, FusedSGD
 

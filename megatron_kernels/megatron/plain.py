@@ -47,7 +47,7 @@ def holds(patch: str) -> bool:
 
 
 def substitute(patch: str, owner: object, name: str, ours: Callable[..., Any]) -> Edit:
-    """An edit that calls `ours` in place of a function, for as long as the patch holds."""
+    """Returns an edit that calls `ours` in place of a function for as long as the patch holds."""
 
     def choose(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return (ours if holds(patch) else theirs)(*args, **kwargs)
@@ -72,7 +72,10 @@ def is_plain(child: Any, patch: str, *classes: str) -> bool:
 
 
 def is_stock(module: Any, patch: str, *classes: str) -> bool:
-    """Says the same of a module that has been called, so that its hooks and wrappers do run."""
+    """Says whether a module is of one of these classes, with known code and plain parameters.
+
+    Unlike `is_plain`, it allows hooks and wrappers: the module has been called, so they do run.
+    """
     why = _other_code(module, patch, classes)
     return not why or leave(module, patch, why)
 
@@ -107,7 +110,10 @@ def obstacle(child: Any, patch: str, classes: Container[str]) -> str | None:
 
 
 def _other_code(module: Any, patch: str, classes: Container[str]) -> str | None:
-    """A parametrization changes the class, as a wrapper does."""
+    """Returns why a module's class, methods or parameters are not the known ones, or None.
+
+    A parametrization changes the class, as a wrapper does.
+    """
     cls: Any = type(module)
     if cls.__name__ not in classes:
         return f"its class is {cls.__name__}"

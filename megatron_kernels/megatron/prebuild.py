@@ -77,7 +77,10 @@ def _softmax(job: Job, phase: Phase) -> Calls:
 
 
 def _ways_to_save(job: Job, asked: bool) -> set[bool]:
-    """Whether LayerNorm keeps its output. Only deepspeedai's class for CUDA and ROCm can."""
+    """Returns the values of `memory_efficient` that the job's LayerNorm may be called with.
+
+    Only deepspeedai's class for CUDA and ROCm can keep its output in place of its input.
+    """
     if job.ahead:
         return {asked, False}
     return {asked and "megatron.model.fused_layer_norm" in sys.modules}

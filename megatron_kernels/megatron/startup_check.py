@@ -19,7 +19,7 @@ _SHOWN = 8  # faults; a wrong compiler gives the same one on every rank
 
 
 def check(job: Job) -> None:
-    """Raises on all ranks if a kernel is wrong on any. It is a collective."""
+    """Raises on all ranks if a kernel is wrong on any. Every rank must call it."""
     backend = backends.backend_for(job.device)
     own = dict(_faults(job)) if backend.compiled else {}
     kernel = choices.attention_kernel(job)

@@ -25,7 +25,7 @@ from megatron_kernels.runtime.operator import define
 class Activation(NamedTuple):
     function: str  # its struct in activation.h
     value: Callable[[Tensor], Tensor]
-    gradient: Callable[[Tensor, Tensor], Tensor]  # of dy and x
+    gradient: Callable[[Tensor, Tensor], Tensor]  # takes dy and x
 
 
 _aten = torch.ops.aten
@@ -77,7 +77,7 @@ class ActivationForward(NamedTuple):
     bias: Tensor | None
     function: str  # its struct in activation.h
     swapped: bool = False  # the gate is the second half
-    gated: bool = False  # Silu is in any case
+    gated: bool = False  # "Silu" is gated even if this is False
 
     @property
     def has_gate(self) -> bool:
@@ -118,7 +118,7 @@ class ActivationForward(NamedTuple):
         return kernels.Input(x=x, bias=launch.columns(self.bias), starts=self.starts())
 
     def starts(self) -> tuple[int, int]:
-        """The first columns of a and b."""
+        """Returns the first columns of the half that is activated, and of the other half."""
         half = self.x.shape[-1] // 2
         return (half, 0) if self.has_gate and self.swapped else (0, half)
 

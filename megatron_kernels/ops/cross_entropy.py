@@ -88,7 +88,7 @@ class CrossEntropyForward(NamedTuple):
         self.loss.check()
 
     def outputs(self) -> tuple[Tensor, Tensor]:
-        """The loss, if there is one shard, and each row's statistics."""
+        """Allocates the loss, which is valid only if there is one shard, and row statistics."""
         loss = empty_like(self.target, working_dtype(self.logits.dtype))
         return loss, loss.new_empty((*loss.shape, STATISTICS))
 

@@ -35,7 +35,10 @@ def bias_dropout_add(
 def prepare(
     x: Tensor, residual: Tensor, p: float, training: bool
 ) -> tuple[Tensor, float, Tensor | None]:
-    """The residual in the dtype of the total, the rate that applies, and its seed."""
+    """Checks the arguments.
+
+    Returns the residual in the sum's dtype, the rate in force and a seed.
+    """
     check_tensor("x", x)
     check_tensor("residual", residual)
     check_range("p", p, 0, 1)
@@ -108,7 +111,7 @@ class DropoutAddForward(NamedTuple):
 
 
 def passes_through(seed: Tensor | None, x_dtype: torch.dtype, total_dtype: torch.dtype) -> bool:
-    """Whether x has the very gradient of the total."""
+    """Returns whether the gradient of x is that of the total itself, with no dropout or cast."""
     return seed is None and x_dtype == total_dtype
 
 
@@ -121,7 +124,7 @@ class DropoutAddBackward(NamedTuple):
 
     @property
     def dx_is_dtotal(self) -> bool:
-        """Then dx is not written, and has no elements."""
+        """Whether dx equals dtotal, in which case it is not written and has no elements."""
         return passes_through(self.seed, self.dx_dtype, self.dtotal.dtype)
 
     def check(self) -> None:

@@ -95,7 +95,7 @@ class DropoutAddNormForward(NamedTuple):
         return DropoutAddForward(self.x, self.bias, self.residual, self.p, self.seed)
 
     def norm(self) -> NormForward:
-        """With the residual standing in for the total, whose shape and dtype it has."""
+        """Returns the norm's part of the call, with the residual standing in for the total."""
         return NormForward(
             x=self.residual,
             weight=self.weight,
@@ -175,7 +175,7 @@ class DropoutAddNormForward(NamedTuple):
 class DropoutAddNormBackward(NamedTuple):
     dy: Tensor
     dtotal: Tensor | None
-    total: Tensor  # or with `total_dtype`, y
+    total: Tensor  # y instead, if `total_dtype` is given
     mean: Tensor
     rstd: Tensor
     weight: Tensor | None
@@ -193,7 +193,7 @@ class DropoutAddNormBackward(NamedTuple):
         return self.total_dtype is not None
 
     def add(self) -> DropoutAddBackward:
-        """With a tensor like the total standing in for its gradient."""
+        """Returns the dropout-add part of the call, with a stand-in for the total's gradient."""
         like_total = self.total
         if self.total_dtype not in (None, like_total.dtype):
             like_total = like_total.new_empty((), dtype=self.total_dtype).expand(like_total.shape)

@@ -124,7 +124,7 @@ class LinearCrossEntropyForward(NamedTuple):
         self.loss.check()
 
     def outputs(self) -> tuple[Tensor, Tensor]:
-        """The loss, unless other shards are still to be merged, and each token's statistics."""
+        """Allocates the loss, valid once all shards are merged, and each token's statistics."""
         loss = empty_like(self.target, working_dtype(self.hidden.dtype))
         return loss, loss.new_empty((*loss.shape, STATISTICS))
 
@@ -143,7 +143,7 @@ class LinearCrossEntropyForward(NamedTuple):
         loss.copy_(self.loss.of(self.target, stats))
 
     def chunks(self) -> Iterator[tuple[slice, Tensor, Logits]]:
-        """Some words, their weight in the dtype of the products, and their logits.
+        """Yields each chunk's slice of words, its weight in the products' dtype, and its logits.
 
         Each chunk's logits overwrite those of the one before.
         """

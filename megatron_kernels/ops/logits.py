@@ -22,7 +22,7 @@ _LEAST_CAP = 1e-30  # its inverse must be an fp32 number
 
 
 class Loss(NamedTuple):
-    """The options that say which loss it is."""
+    """The options of the cross-entropy loss."""
 
     label_smoothing: float
     z_loss: float
@@ -34,7 +34,7 @@ class Loss(NamedTuple):
         check_range("soft_cap", self.soft_cap, 0)
 
     def of(self, target: Tensor, stats: Tensor) -> Tensor:
-        """From the statistics of the whole vocabulary."""
+        """Returns each row's loss, from the statistics of the whole vocabulary."""
         largest, total, expected = stats.unbind(-1)
         log_total = total.log()
         loss = largest - expected + log_total
@@ -53,7 +53,7 @@ class Logits(NamedTuple):
     def launch_forward(
         self, launch: Launch, loss: Tensor, stats: Tensor, merges: bool = False
     ) -> None:
-        """With `merges`, `stats` already has those of other parts, and gains this one's."""
+        """Launches the forward kernel. With `merges`, it adds to the statistics in `stats`."""
         params = kernels.ForwardParams(
             logits=self._params(launch),
             loss=launch.values(loss),
@@ -65,7 +65,7 @@ class Logits(NamedTuple):
         launch.run(kernels.FORWARD, choices, params, table="cross_entropy", rows=rows, cols=cols)
 
     def launch_backward(self, launch: Launch, dloss: Tensor, stats: Tensor, dx: Tensor) -> None:
-        """`dx` may be `x` itself."""
+        """Launches the kernel that writes the logits' gradient to `dx`, which may be `x` itself."""
         params = kernels.BackwardParams(
             logits=self._params(launch),
             dloss=launch.values(dloss),
@@ -121,7 +121,7 @@ class Logits(NamedTuple):
         return x if cap == NO_CAP else cap * (x / cap).tanh()
 
     def _smoothed_target(self) -> Tensor:
-        """This part of the distribution."""
+        """Returns the smoothed target distribution over this part of the vocabulary."""
         smoothing, target = self.loss.label_smoothing, self.target[..., None]
         words = torch.arange(self.x.shape[-1], device=target.device) + self.first_word
         hit = (words == target).to(working_dtype(self.x.dtype))
@@ -130,7 +130,7 @@ class Logits(NamedTuple):
 
 
 def merged(stats: Tensor) -> Tensor:
-    """From the statistics of parts, along the first axis, to those of their whole."""
+    """Combines the statistics of parts, stacked on the first axis, into those of the whole."""
     maxima, sums, expected = stats.unbind(-1)
     largest = maxima.amax(0)
     total = (sums * _exp_below(maxima, largest)).sum(0)
@@ -158,7 +158,7 @@ def as_cap(soft_cap: float | None) -> float:
 
 
 def shard_of(group: "dist.ProcessGroup | None") -> tuple[int, int]:
-    """Which part of the vocabulary this rank holds, and of how many."""
+    """Returns which part of the vocabulary this rank holds, and the number of parts."""
     if group is None:
         return 0, 1
     if not isinstance(group, dist.ProcessGroup):
@@ -167,7 +167,10 @@ def shard_of(group: "dist.ProcessGroup | None") -> tuple[int, int]:
 
 
 def gathered(own: Tensor, group: "dist.ProcessGroup | None") -> Tensor:
-    """Every rank's statistics, by a sum, which every backend has. Megatron needs three of those."""
+    """Returns every rank's statistics, stacked.
+
+    It uses one all-reduce, which every backend has; Megatron's own loss needs three.
+    """
     shard, shards = shard_of(group)
     stats = own.new_zeros(shards, *own.shape)
     stats[shard] = own

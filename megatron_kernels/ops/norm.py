@@ -119,7 +119,7 @@ class NormForward(NamedTuple):
             raise ValueError("bias must be None for RMSNorm")
 
     def outputs(self) -> tuple[Tensor, Tensor, Tensor]:
-        """y, and each row's mean (none for RMSNorm) and 1 / standard deviation."""
+        """Allocates y, each row's mean (empty for RMSNorm) and its 1 / standard deviation."""
         x = self.x
         rstd = x.new_empty(math.prod(x.shape[: -self.axes]), dtype=working_dtype(x.dtype))
         mean = rstd.new_empty(0) if self.rms else torch.empty_like(rstd)
@@ -184,7 +184,7 @@ class NormForward(NamedTuple):
 
 class NormBackward(NamedTuple):
     dy: Tensor
-    saved: Tensor  # x, or with `from_output` y
+    saved: Tensor  # x, or y if `from_output` is set
     mean: Tensor | None
     rstd: Tensor
     weight: Tensor | None

@@ -10,7 +10,7 @@ from megatron_kernels.runtime.arguments import working_dtype
 
 
 def multiply(a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None = None) -> None:
-    """`a @ b + bias`, in the dtype of `a` and `b` whatever that of `out`."""
+    """Writes `a @ b + bias` to `out`, computed in the dtype of `a` and `b`."""
     if prebuild.state.recording is not None:
         return
     product = out if out.dtype == a.dtype else a.new_empty(out.shape)

@@ -30,7 +30,7 @@ Strides = tuple[int, ...]
 
 # From this width, rows are far enough apart that their order costs nothing in memory.
 _REORDERED_COLS = 1024
-_LEAST_SCALE = 1e-30  # that the kernels for aligned rows take; it must be positive in fp32
+_LEAST_SCALE = 1e-30  # a smaller scale takes the ragged kernels; it must be positive in fp32
 
 
 def scaled_masked_softmax(
@@ -89,7 +89,7 @@ class SoftmaxForward(NamedTuple):
         dropout.check(self.p, self.seed)
 
     def outputs(self) -> tuple[Tensor, Tensor]:
-        """y and, with dropout, each row's maximum and 1 / sum."""
+        """Allocates y and, with dropout, each row's maximum and 1 / sum."""
         shape = (0,) if self.seed is None else (*self.x.shape[:-1], 2)
         return empty_like(self.x), self.x.new_empty(shape, dtype=working_dtype(self.x.dtype))
 
@@ -109,7 +109,7 @@ class SoftmaxForward(NamedTuple):
         stats: Tensor | None = None,
         dy: Tensor | None = None,
     ) -> None:
-        """All three kernels take the same arguments."""
+        """Launches one of the three softmax kernels, which all take the same arguments."""
         shape, cols = out.shape, out.shape[-1]
         x = with_contiguous_rows(self.x)
         dy = None if dy is None else with_contiguous_rows(dy)
@@ -269,7 +269,10 @@ def _strides(tensor: Tensor | None) -> Strides | None:
 def _layout(
     shape: tuple[int, ...], causal: bool, x: Strides, mask: Strides | None, dy: Strides | None
 ) -> RowMap | None:
-    """From the tensors' strides. It also counts the output's rows and the queries."""
+    """Returns the row map for these strides, or None if they need too many axes.
+
+    Beside the tensors' offsets, the map gives each row's place in the output and its query.
+    """
     reorders = mask is not None and shape[-1] >= _REORDERED_COLS
     sharing_mask, others, rows = [], [], 1
     for index in reversed(range(len(shape) - 1)):

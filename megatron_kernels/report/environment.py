@@ -20,7 +20,7 @@ _DRIVERS = ("nvidia", "amdgpu", "i915", "xe")
 
 
 def of_results(backend: Backend, device: torch.device) -> dict[str, Any]:
-    """What decides the results."""
+    """Returns the facts that decide a report's results, which must match to continue it."""
     target = backend.target(device)
     try:
         compiler = scrub(backend.find_compiler(target).version)
@@ -43,7 +43,7 @@ def of_results(backend: Backend, device: torch.device) -> dict[str, Any]:
 
 
 def of_machine(device: torch.device) -> dict[str, Any]:
-    """What may differ from one run to the next, as on another node."""
+    """Returns the facts that may differ between the runs of one report, as on another node."""
     found: dict[str, Any] = {
         "python": platform.python_version(),
         "cpu": platform.machine(),

@@ -24,7 +24,7 @@ ACCURACY, SIDE_STREAM, GRAPH_REPLAY, HOST_TIME = "accuracy", "side stream", "gra
 _CPU_MIB = 1 / 32
 # The sequence lengths and hidden sizes of common runs. Any other op takes its middle width.
 _TRAINING_WIDTHS = {"softmax": (2048, 8192), "layer_norm": (1024, 4096), "rms_norm": (4096,)}
-_RARE = ("plain_softmax", "causal_masked_softmax")  # in training
+_RARE = ("plain_softmax", "causal_masked_softmax")  # workloads that training seldom uses
 
 
 class Step(NamedTuple):
@@ -65,7 +65,7 @@ def steps(workloads: Sequence[Workload], device: torch.device) -> list[Step]:
 
 
 def left_out(device: torch.device) -> list[str]:
-    """What `steps` has no step for on this machine, and why."""
+    """Returns a note for each check or peer that cannot run on this machine, with the reason."""
     if device.type == "cpu":
         return [f"{STREAMS}, and every peer but eager torch: they need a GPU"]
     found = {peer for workload in WORKLOADS.values() for peer in peers.at_hand(workload)}
@@ -81,7 +81,7 @@ def _is_in_training(case: Case) -> bool:
 
 
 def _timings(section: str, timed: Sequence[Case], device: torch.device) -> Iterator[Step]:
-    """Ours at every size, and then one peer after another. torch.compile takes longest."""
+    """Yields the timing steps: ours, then each peer's. torch.compile is slowest, so it is last."""
     yield from (Step(section, OURS, case) for case in timed)
     if device.type == "cpu":
         yield from (Step(section, "eager", case) for case in timed)

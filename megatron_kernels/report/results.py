@@ -72,7 +72,7 @@ class Report:
 
 
 def load(path: Path) -> Report:
-    """Without the results that are worth another try."""
+    """Reads report.json, and drops the results that are worth another try."""
     try:
         content = json.loads(path.read_bytes())
         if content["format"] != FORMAT:

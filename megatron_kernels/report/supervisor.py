@@ -45,7 +45,7 @@ def run(report: Report, job: worker.Job, deadline: float) -> Generator[str | Non
 
 
 def _follow(process: "_Worker", report: Report, deadline: float) -> Iterator[str]:
-    """Until this worker can do no more."""
+    """Adds a worker's results to the report, and yields their names, until it can do no more."""
     went_well = True
     while report.skipped:
         name = process.receive(deadline)
@@ -85,7 +85,7 @@ class _Worker:
             self._connection.send(message)
 
     def receive(self, until: float) -> Any:
-        """None if it has ended, or said nothing by then."""
+        """Returns the worker's next message, or None if it ends or is silent until `until`."""
         while time.monotonic() < until:
             ended = not self._process.is_alive()  # a child of its own may keep the pipe open
             try:
@@ -99,11 +99,11 @@ class _Worker:
         return None
 
     def was_stopped(self) -> bool:
-        """As by a scheduler or by Ctrl-C, which signal the worker too."""
+        """Returns whether the worker was told to stop, as by a scheduler or Ctrl-C."""
         return self._process.exitcode in (worker.STOPPED, -signal.SIGTERM, -signal.SIGINT)
 
     def check_out_of_time(self, deadline: float) -> None:
-        """For a silence outside any step, which has no other good reason."""
+        """Raises if the worker fell silent outside a step, unless time is up or it was stopped."""
         if time.monotonic() < deadline and not self.was_stopped():
             raise MegatronKernelsError(f"the process that runs the kernels {self.fate()}")
 

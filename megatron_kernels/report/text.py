@@ -41,7 +41,7 @@ class _Row(NamedTuple):
 
 
 def line(name: str, result: Result) -> str:
-    """Its name, and what came of it."""
+    """Returns one line with a step's status, name and outcome."""
     said = result.detail.partition("\n")[0]
     if result.measurements:
         said = f"{_percents(result.measurements)} % of the limit, in {_times(result.measurements)}"

@@ -29,8 +29,8 @@ from megatron_kernels.report.plan import Step
 from megatron_kernels.report.results import Result
 
 STOPPED = 128 + signal.SIGTERM  # the exit status of a worker that was told to stop
-GRACE = 3.0  # seconds that it has to do so
-_STEPS_A_CORE = 2  # that are compiled together: enough to keep each core busy, and no long silence
+GRACE = 3.0  # seconds that a worker has to stop
+_STEPS_A_CORE = 2  # steps compiled together: enough to keep a core busy, with no long silence
 
 
 class Job(NamedTuple):

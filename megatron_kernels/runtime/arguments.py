@@ -26,7 +26,7 @@ def check_dtype(name: str, dtype: torch.dtype) -> None:
 
 
 def check_rows(name: str, tensor: Tensor, axes: int = 1) -> None:
-    """A floating-point tensor with at least `axes` axes."""
+    """Checks that a tensor is floating-point, and has at least `axes` axes."""
     check_dtype(name, tensor.dtype)
     if tensor.dim() < axes:
         raise ValueError(f"{name} has shape {list(tensor.shape)}, but needs {axes} or more axes")
@@ -35,7 +35,7 @@ def check_rows(name: str, tensor: Tensor, axes: int = 1) -> None:
 def check_like(
     name: str, tensor: Tensor | None, shape: Sequence[int], dtype: torch.dtype | None = None
 ) -> None:
-    """An optional tensor of this shape, and of this dtype or else any floating-point one."""
+    """Checks that a tensor, unless None, has this shape and this dtype (by default any float)."""
     if tensor is None:
         return
     if dtype is None:
@@ -69,7 +69,10 @@ def check_constant(name: str, tensor: Tensor) -> None:
 
 
 def check_storage(name: str, tensor: Tensor) -> None:
-    """A tensor keeps its shape when its memory is freed, and its null address would mean None."""
+    """Raises ValueError if a tensor's memory has been freed.
+
+    Such a tensor keeps its shape, and a kernel would take its null address for None.
+    """
     if tensor.numel() and tensor.untyped_storage().nbytes() == 0:
         raise ValueError(
             f"{name} has shape {list(tensor.shape)}, but its storage has been freed, as FSDP does "
@@ -78,7 +81,7 @@ def check_storage(name: str, tensor: Tensor) -> None:
 
 
 def converted(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """For an argument that torch reads before an op can check it."""
+    """Casts an argument to `dtype`, first checking its storage, since no op has done so yet."""
     if tensor.dtype == dtype:
         return tensor
     if not torch.compiler.is_compiling() and tensor.layout is torch.strided:
@@ -87,7 +90,7 @@ def converted(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
-    """Of the arithmetic on a tensor of this dtype."""
+    """Returns the dtype in which ops compute on a tensor of this dtype: fp64 or fp32."""
     return torch.float64 if dtype is torch.float64 else torch.float32
 
 
@@ -99,7 +102,10 @@ def parameter_dtype(default: torch.dtype, *parameters: Tensor | None) -> torch.d
 
 
 def in_one_dtype(**parameters: Tensor | None) -> list[Tensor | None]:
-    """A kernel takes all its parameters in one dtype. They are small, and widening is exact."""
+    """Returns the parameters in their widest dtype, since a kernel takes them all in one.
+
+    They are small, and widening is exact.
+    """
     given = {name: p for name, p in parameters.items() if isinstance(p, Tensor)}
     dtypes = {p.dtype for p in given.values()}
     if len(dtypes) > 1 and all(dtype in _FLOATS for dtype in dtypes):  # or the op will object
@@ -114,5 +120,5 @@ def empty_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 
 
 def gradient_for(parameter: Tensor | None, beside: Tensor) -> Tensor:
-    """An op cannot return None, so an absent parameter's gradient has no elements."""
+    """Allocates a parameter's gradient, or an empty tensor for None, which an op cannot return."""
     return beside.new_empty(0) if parameter is None else empty_like(parameter)

@@ -41,7 +41,7 @@ class Gradient:
         return tuple(kept)
 
     def register(self, op: Any, make_call: Callable[..., Any], library: Any) -> None:
-        """By torch's public route, which costs more for each call than `function`."""
+        """Registers the gradient by torch's public API, which is slower to call than `function`."""
 
         def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
             self.save(ctx, make_call(*inputs), output)

@@ -21,7 +21,7 @@ class Params(NamedTuple):
 
 
 def draw_seed(name: str, p: float, device: torch.device) -> Tensor | None:
-    """Two words from torch's generator for the device, or None if nothing is dropped.
+    """Draws two seed words from the device's generator, or returns None if nothing is dropped.
 
     They stay on the device, so that a replayed CUDA graph draws new ones.
     """
@@ -75,5 +75,5 @@ def _threshold(p: float) -> int:
 
 
 def _keep_scale(p: float) -> float:
-    """For the rate as it is rounded, so that the mean is kept."""
+    """Returns the factor for kept elements. It uses the rounded rate, so that the mean is kept."""
     return _LEVELS / (_LEVELS - _threshold(p)) if p < 1 else 0.0

@@ -42,13 +42,13 @@ class RowMap(NamedTuple):
 
 @functools.cache
 def row_map_struct(operands: int) -> Any:
-    """RowMap<operands>, where the operands are the tensors and then the counters."""
+    """Returns the ctypes type of RowMap<operands>. The operands are the tensors, then counters."""
     axis = struct_of(span=layout(Divisor), jumps=ctypes.c_int64 * operands)
     return struct_of(rank=ctypes.c_int32, axes=axis * _MAX_AXES)
 
 
 def row_map(axes: Sequence[Axis], operands: int) -> RowMap | None:
-    """Over `axes`, fastest first. None if too many remain once merged."""
+    """Returns the map over `axes`, given fastest first, or None if too many remain once merged."""
     axes = [axis for axis in axes if axis.size != 1]
     rows = math.prod(axis.size for axis in axes)
     if rows > MAX_INDEX:

@@ -54,7 +54,7 @@ class Grid(NamedTuple):
 
 @functools.cache
 def _arguments_struct(kernel: Kernel[Any, Any], sums: int) -> Any:
-    """Arguments, of csrc/common/entry.h, for a kernel with so many column sums."""
+    """Returns the ctypes type of Arguments in csrc/common/entry.h, with `sums` column sums."""
     members = {"grid": structs.layout(Grid)}
     if sums:
         members["sums"] = structs.struct_of(partials=ctypes.c_void_p, totals=ctypes.c_void_p * sums)
@@ -83,7 +83,7 @@ def widest_span(schedule: Schedule) -> int:
 
 
 class Problem(NamedTuple):
-    """All that decides which instance runs."""
+    """The properties of a call that decide which instance of a kernel runs."""
 
     kernel: Kernel[Any, Any]
     table: str  # in backends/schedules/
@@ -94,14 +94,14 @@ class Problem(NamedTuple):
     ragged: bool
 
     def __str__(self) -> str:
-        """One word, which is safe in a shell."""
+        """Returns the problem as one word, which is safe in a shell."""
         choices = ",".join(map(_in_cpp, self.choices))
         numbers = f"{self.sums}:{self.span}:{self.width}:{_in_cpp(self.ragged)}"
         return f"{self.kernel.name}:{self.table}:{choices}:{numbers}"
 
     @classmethod
     def parse(cls, word: str) -> "Problem":
-        """The inverse of `str`."""
+        """Returns the problem that `str` wrote as this word, or raises ValueError."""
         pattern = r"(\w+):(\w+):([\w,]+):([0-3]):(\d{1,10}):([48]):(true|false)"
         match = re.fullmatch(pattern, word, re.ASCII)
         if not match or match[1] not in kernels:
@@ -118,7 +118,7 @@ class Problem(NamedTuple):
 
     @property
     def label(self) -> str:
-        """Tuning files refer to it."""
+        """The kernel's name and choices, as library labels and tuning files spell them."""
         words = [self.kernel.name]
         for name, choice in self.choices._asdict().items():
             if not isinstance(choice, bool):
@@ -207,7 +207,7 @@ class Instance:
     def pack(
         self, rows: int, cols: int, sums: Sequence[Pointer], params: tuple[Any, ...]
     ) -> "tuple[array[int], int]":
-        """The arguments of `run`: the words, and the number of partial sums."""
+        """Returns the arguments for `run`: the packed words, and the number of partial sums."""
         tiles = self._tiles(cols)
         stripes = -(-rows // self._groups)
         if sums:
@@ -258,7 +258,7 @@ replays: dict[Hashable, Callable[[Any], Any]] = {}  # by signature; see replay.p
 
 
 def forget_instances() -> None:
-    """For after a change of schedule or target."""
+    """Drops every cached instance and replay, as is needed after a change of schedule or target."""
     instances.clear()
     recent.clear()
     replays.clear()

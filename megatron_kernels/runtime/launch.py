@@ -36,7 +36,10 @@ class Launched(NamedTuple):
 
 
 class Launch:
-    """One launch. Each method returns the field that stands for a tensor; None is a null."""
+    """Collects the arguments of one kernel launch, and runs it.
+
+    The methods that take a tensor return the field that stands for it, which is null for None.
+    """
 
     def __init__(self, backend: Backend, device: torch.device) -> None:
         self.launched: Launched | None = None
@@ -48,11 +51,11 @@ class Launch:
         self._tensors: list[Tensor] = []  # a copy must live until the kernel is in the stream
 
     def another(self) -> "Launch":
-        """For an op of several launches, which is never replayed."""
+        """Returns a new Launch on this device, for an op of several, which is never replayed."""
         return Launch(self._backend, self._device)
 
     def rows(self, tensor: Tensor | None) -> Pointer:
-        """A tensor that is read or written row by row, and whose layout the kernel knows."""
+        """Returns the address of a tensor accessed by rows, in a layout that the kernel knows."""
         if tensor is not None and tensor.dtype is torch.float32:
             self._width = 4
         return self.side_rows(tensor)
@@ -68,7 +71,10 @@ class Launch:
         return Pointer(address)
 
     def matrix(self, tensor: Tensor | None, cols: int) -> Matrix:
-        """Rows at any one distance from each other. Other layouts are copied."""
+        """Returns a tensor's address and row stride.
+
+        It is copied if its rows are not evenly spaced and contiguous.
+        """
         if tensor is None:
             return Matrix(NULL, 0)
         if tensor.is_contiguous():
@@ -78,11 +84,11 @@ class Launch:
         return Matrix(self.rows(tensor), tensor.stride(0))
 
     def columns(self, tensor: Tensor | None) -> Pointer:
-        """A value for each column, such as a weight."""
+        """Returns the address of a tensor with a value for each column, such as a weight."""
         return NULL if tensor is None else self.side_rows(tensor.contiguous())
 
     def values(self, tensor: Tensor | None) -> Pointer:
-        """A tensor that is accessed one element at a time, such as a statistic of each row."""
+        """Returns the address of a tensor that is accessed by element, such as a row statistic."""
         if tensor is None:
             return NULL
         tensor = tensor.contiguous()
@@ -90,15 +96,15 @@ class Launch:
         return Pointer(tensor.data_ptr())
 
     def total(self, tensor: Tensor) -> Pointer:
-        """Where a column sum goes. One with no elements is not wanted."""
+        """Returns the address for a column sum, or null for an empty tensor, which is unwanted."""
         return self.values(tensor) if tensor.numel() else NULL
 
     def note_stride(self, stride: int) -> None:
-        """A distance, in elements, that the kernel adds to an address."""
+        """Notes a stride, in elements, that the kernel adds to an address. It may misalign rows."""
         self._common_stride = math.gcd(self._common_stride, stride)
 
     def require_ragged(self) -> None:
-        """For something else that only the kernels for ragged rows handle."""
+        """Forces the kernel for ragged rows, for a feature that only that kernel handles."""
         self._ragged = True
 
     def run(
@@ -112,7 +118,10 @@ class Launch:
         cols: int,
         sums: Sequence[Pointer] = (),
     ) -> None:
-        """`table` names the kernel's schedules, and `sums` has a `total` for each column sum."""
+        """Launches the kernel's instance for these arguments or, in a recording, only notes it.
+
+        `table` names the kernel's schedules, and `sums` has a `total` for each column sum.
+        """
         backend, device, width = self._backend, self._device, self._width
         ragged = self._ragged or cols % width != 0 or self._common_stride % width != 0
         recording = prebuild.state.recording

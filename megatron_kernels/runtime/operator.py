@@ -86,7 +86,10 @@ def define(call_type: Callable[Arguments, Call[Results]]) -> Callable[Arguments,
 
 
 class _Operator:
-    """A call goes down through `call_eagerly`, autograd, `run`, the dispatcher and `execute`."""
+    """One registered op and its layers.
+
+    A call goes down through `call_eagerly`, autograd, `run`, the dispatcher and `execute`.
+    """
 
     def __init__(self, call_type: Any) -> None:
         self._call_type = call_type
@@ -120,7 +123,7 @@ class _Operator:
         return op
 
     def _define_dynamic(self, name: str) -> Any:
-        """The same op, with a tensor for each float. See traced.py."""
+        """Registers the op's twin, which takes a tensor for each float. See traced.py."""
         parameters = [
             f"{'Tensor' if field in self.float_fields else kind.in_schema} {field}"
             for field, kind in self._kinds.items()
@@ -177,7 +180,10 @@ class _Operator:
         return self.run(call)
 
     def run(self, call: Any) -> Any:
-        """Below autograd. A repeated call skips the dispatcher, unless a mode is watching."""
+        """Runs a call below autograd.
+
+        A repeated call skips the dispatcher, unless a mode is watching.
+        """
         unwatched = torch_private.dispatch_keys() == torch_private.USUAL_KEYS
         if unwatched and prebuild.state.recording is None:
             key, addresses = replay.signature(call, self._tensor_slots)

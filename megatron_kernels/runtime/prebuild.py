@@ -20,7 +20,7 @@ class Request(NamedTuple):
     target: Target
     spec: KernelSpec
     problem: str  # what it computes, and for which widths: the key of a tuning file
-    schedules: tuple[Schedule, ...]  # that could do so, the default first
+    schedules: tuple[Schedule, ...]  # those that could run it, the default first
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Recording:
     requests: dict[Request, None] = field(default_factory=dict)  # an ordered set
 
     def specs(self, backend: Backend, target: Target) -> list[KernelSpec]:
-        """Each library once."""
+        """Returns the recorded specs for this backend and target, without repeats."""
         ours = (r for r in self.requests if (r.backend, r.target) == (backend, target))
         return list(dict.fromkeys(request.spec for request in ours))
 
@@ -48,7 +48,10 @@ state = _State()
 
 @contextlib.contextmanager
 def recording(backend: Backend | None = None, target: Target | None = None) -> Iterator[Recording]:
-    """Inside, ops compute nothing, draw no random numbers and run no collectives."""
+    """Records the kernels that ops would launch inside the block.
+
+    Ops then compute nothing, draw no random numbers and run no collectives.
+    """
     previous, state.recording = state.recording, Recording(backend, target)
     try:
         with torch.autograd.set_multithreading_enabled(False):  # backward must see this thread

@@ -20,9 +20,10 @@ _LARGEST_OFFSET = 2**40  # in bytes; a view of a freed storage has its offset fo
 
 
 def signature(call: Any, tensor_slots: Sequence[int]) -> tuple[Any, list[Any]]:
-    """Returns all that an op's checks and launch look at, and the call with addresses for tensors.
+    """Returns a call's replay key, and its arguments with an address for each tensor.
 
-    The first is None for anything but plain, whole tensors.
+    The key has all that an op's checks and launch look at. It is None unless every tensor is a
+    plain one that has its storage.
     """
     parts: list[Any] = [*call]
     addresses = [*call]
@@ -52,7 +53,7 @@ class Replay(NamedTuple):
     addresses: list[tuple[int, int, int]]
 
     def repeat(self, starts: list[Any]) -> Any:
-        """`starts` has the arguments' addresses, as `signature` gives them."""
+        """Launches again into new outputs. `starts` has the addresses that `signature` gives."""
         (instance, earlier_words, partial_sums), device, layouts, addresses = self
         outputs = []
         for shape, strides, dtype in layouts:
@@ -67,7 +68,10 @@ class Replay(NamedTuple):
 
 
 def remember(key: Hashable, call: Any, outputs: Sequence[Tensor], launched: Launched) -> None:
-    """Does nothing if an address is that of a temporary copy, or of two arguments."""
+    """Stores a launch for replay.
+
+    It does nothing if an address is that of a temporary copy, or of two arguments.
+    """
     places: dict[int, list[int]] = {}
     for place, tensor in enumerate((*call, *outputs)):
         if isinstance(tensor, Tensor):

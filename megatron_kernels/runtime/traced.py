@@ -23,13 +23,13 @@ _ARRAY_TYPES = (sys.modules["numpy"].ndarray,) if sys.modules.get("numpy") else 
 
 @dataclass
 class Number:
-    """Stands for such a float in the twin's checks, and on the way to its backward."""
+    """A float held in a tensor, as a `_dynamic` op's checks and backward see it."""
 
     tensor: Tensor
 
 
 def is_unknown(value: object) -> bool:
-    """Whether it is a number that cannot be looked at before the op runs."""
+    """Returns whether a value is a number that cannot be looked at before the op runs."""
     if isinstance(value, (float, int)):
         return False
     # To torch.compile, a NumPy scalar is an array.
@@ -43,7 +43,10 @@ def may_change(value: object) -> bool:
 
 
 def with_tensors(call: Any, fields: Sequence[str], float_fields: Sequence[str]) -> list[Any]:
-    """The twin's arguments. `fields` is `call._fields`, which torch 2.4 cannot trace."""
+    """Returns a call's arguments with a tensor for each float, for the `_dynamic` op.
+
+    `fields` is `call._fields`, which torch 2.4 cannot trace.
+    """
     pairs = zip(fields, call, strict=True)
     return [_as_tensor(value) if field in float_fields else value for field, value in pairs]
 

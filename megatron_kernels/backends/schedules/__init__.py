@@ -27,7 +27,7 @@ _MAX_VECTORS = 8
 
 
 def default_schedule(target: Target, table: str, kind: str, span: int) -> Schedule:
-    """For rows whose vectors cover `span` columns. `kind` is a field of Table."""
+    """Returns a table's first schedule that holds `span` columns. `kind` is a field of Table."""
     tables = TABLES[target.vendor]
     if table not in tables:
         raise LookupError(
@@ -54,7 +54,7 @@ def widths(target: Target) -> list[int]:
 
 
 def alternatives(target: Target, default: Schedule, sums: int) -> list[Schedule]:
-    """The schedules that can stand in for `default`, which comes first."""
+    """Returns `default`, followed by the schedules that can stand in for it."""
     found = [default, *(Schedule(t, v, tier=default.tier) for t, v in _shapes(target, default))]
     found = [s for s in found if s.threads * s.groups(target, sums) % target.lanes == 0]
     if sums and default.tier == "resident":
@@ -71,7 +71,10 @@ def alternatives(target: Target, default: Schedule, sums: int) -> list[Schedule]
 
 
 def _shapes(target: Target, default: Schedule) -> list[tuple[int, int]]:
-    """Pairs of threads and vectors: all that hold as many columns, or for a tile, those nearby."""
+    """Returns the (threads, vectors) pairs to try in place of the default's.
+
+    For a resident schedule they hold as many columns. For any other they are its neighbours.
+    """
     threads = [t for t in _THREADS if t <= target.max_threads]
     if default.tier == "resident":
         total = default.threads * default.vectors

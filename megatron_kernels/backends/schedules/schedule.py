@@ -10,8 +10,8 @@ _REDUCTION_BYTES = 1024  # of shared memory, at most
 
 
 class Schedule(NamedTuple):
-    threads: int  # that share a row
-    vectors: int  # for each of them
+    threads: int  # how many threads share a row
+    vectors: int  # how many vectors each thread holds
     registers: int = 0  # a thread's budget on NVIDIA, which sets the occupancy; 0 for no limit
     prefetch: bool = False  # load the next row before working on this one
     shared_sums: bool = False  # keep column sums in shared memory, as far as they fit
@@ -20,7 +20,7 @@ class Schedule(NamedTuple):
     replaces: "Schedule | None" = None
 
     def __str__(self) -> str:
-        """Its name in library labels and tuning files."""
+        """Returns the schedule's name in library labels and tuning files."""
         words = [f"{self.tier}{self.threads}x{self.vectors}"]
         if self.prefetch:
             words.append("prefetch")
@@ -37,11 +37,11 @@ class Schedule(NamedTuple):
 
     @property
     def reach(self) -> str:
-        """The widest row that it can take, as tuning files spell it."""
+        """The widest row that this schedule can take, as tuning files spell it."""
         return str(self.cols) if self.tier == "resident" else "any"
 
     def groups(self, target: Target, sums: int) -> int:
-        """Rows in a block. Narrow rows share one, since very small blocks limit occupancy."""
+        """Returns how many rows share a block. Narrow rows do, as tiny blocks limit occupancy."""
         groups = max(1, max(128, 4 * target.lanes) // self.threads)
         # Groups add up their column sums in shared memory, which must hold them all.
         while groups > 1 and groups * sums * self.cols * 4 > target.shared_bytes - _REDUCTION_BYTES:

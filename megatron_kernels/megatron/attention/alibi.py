@@ -31,7 +31,10 @@ class Bias(NamedTuple):
 
 
 def features(slopes: Slopes, anchors: Tensor, keys: int, dtype: torch.dtype) -> tuple[Tensor, ...]:
-    """For Q and K, as [sequence, batch or 1, heads, 8]. `anchors` is [queries, batch or 1]."""
+    """Returns the extra features of Q and of K, each [sequence, batch or 1, heads, 8].
+
+    `anchors` is [queries, batch or 1].
+    """
     rates = torch.tensor(slopes, device=anchors.device) / _LEVER
     of_queries = _terms(-anchors[..., None] * rates, dtype)
     of_keys = _terms(torch.arange(keys, device=anchors.device)[:, None, None] * rates, dtype)
@@ -44,7 +47,7 @@ def features(slopes: Slopes, anchors: Tensor, keys: int, dtype: torch.dtype) -> 
 def causal_features(
     slopes: Slopes, queries: int, keys: int, dtype: torch.dtype, device: torch.device
 ) -> tuple[Tensor, ...]:
-    """For Q, K and V."""
+    """Returns the extra features of Q, K and V under the causal mask. Those of V are zeros."""
     anchors = torch.arange(keys - queries, keys, device=device)[:, None]
     for_q, for_k = features(slopes, anchors, keys, dtype)
     return for_q, for_k, torch.zeros_like(for_k)

@@ -59,14 +59,20 @@ def attend(
 
 
 def merge_heads(context: Tensor, may_be_edited: bool) -> Tensor:
-    """A fused kernel keeps its result for the backward pass, so a user gets a copy to write to."""
+    """Flattens the heads and their features into one axis, in a copy if the user may write to it.
+
+    A fused kernel keeps its own result for the backward pass.
+    """
     if may_be_edited:
         return context.clone(memory_format=torch.contiguous_format).flatten(2)
     return context.contiguous().flatten(2)
 
 
 def dropout_seed(owner: Any, rate: float = 1) -> contextlib.AbstractContextManager[Any]:
-    """Switches to this tensor-parallel rank's generator, unless sequence parallelism has."""
+    """Returns a context in which dropout uses this tensor-parallel rank's own generator.
+
+    It does nothing at a rate of 0, or under sequence parallelism, which has already switched.
+    """
     if not rate:
         return contextlib.nullcontext()
     transformer = sys.modules.get("megatron.model.transformer")

@@ -42,7 +42,7 @@ class FlashAttention(torch.nn.Module):
         return self.attend(*(x.transpose(0, 1) for x in (q, k, v))).transpose(0, 1).contiguous()
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """On [sequence, batch, heads, features]."""
+        """Returns causal attention of tensors that are [sequence, batch, heads, features]."""
         scale, dropout_p = q.shape[-1] ** -0.5, self.dropout_p if self.training else 0.0
         if len(q) == len(k):
             found = verdict(Problem.of(q, k, v, dropout_p))
@@ -54,7 +54,7 @@ class FlashAttention(torch.nn.Module):
 
 
 class TritonAttention(FlashAttention):
-    """The fork's Triton variant has the sequence first, and never drops."""
+    """A stand-in for the fork's Triton attention, which has the sequence first and no dropout."""
 
     def __init__(self, causal: bool, attention_dropout: float) -> None:
         super().__init__(causal, 0.0)
@@ -77,7 +77,7 @@ def verdict(problem: Problem) -> Verdict:
 
 
 class _Builder:
-    """Gets the fork's constructor past its checks that the package is there."""
+    """A dummy op builder, which gets the fork's constructor past its check for flash attention."""
 
     def load(self) -> "_Builder":
         return self

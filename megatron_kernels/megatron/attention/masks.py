@@ -25,7 +25,7 @@ def is_causal(mask_type: Any) -> bool:
 
 
 def crop(mask: torch.Tensor | None, sq: int, sk: int) -> torch.Tensor | None:
-    """Curriculum learning shortens the sequence, and leaves the mask for the softmax to crop."""
+    """Crops a mask to square scores that are smaller than it, as under curriculum learning."""
     if mask is None or sq != sk or mask.dim() < 2 or min(mask.shape[-2:]) <= sq:
         return mask
     return mask[..., :sq, :sk]
@@ -54,7 +54,10 @@ def simplify(mask: torch.Tensor | None, sq: int, sk: int) -> Masking:
 
 
 def _can_look_at(mask: torch.Tensor) -> bool:
-    """Not while a graph is recorded, since it will be replayed on other values."""
+    """Returns whether the mask's values may be read now, and the answer remembered.
+
+    They may not while a graph is recorded, since it will be replayed on other values.
+    """
     return not (
         torch.compiler.is_compiling()
         or mask.is_inference()  # has no version counter

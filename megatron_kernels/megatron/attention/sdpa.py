@@ -61,7 +61,7 @@ def attend(
 def _torch_call(
     takes_groups: bool, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, slopes: Slopes | None
 ) -> tuple[list[Any], dict[str, Any]]:
-    """Returns the arguments of torch's function that come before the rate, and some after it."""
+    """Returns the positional arguments of torch's sdpa up to the mask, and its keyword options."""
     if slopes:
         extras = alibi.causal_features(slopes, len(q), len(k), q.dtype, q.device)
         q, k, v = map(alibi.append, (q, k, v), extras)
@@ -79,9 +79,10 @@ def _rates(slopes: Any, scale: float, device: torch.device) -> Tensor:
 
 
 def _skip_used_numbers(q: Tensor) -> None:
-    """On ROCm, torch advances the generator by 32 a head, and its kernel uses up to one a score.
+    """Advances the GPU's generator past all the numbers that ROCm's attention may have used.
 
-    The next call's mask would be a shifted copy of this one's.
+    torch advances it by 32 a head, and its kernel uses up to one a score. The next call's mask
+    would be a shifted copy of this one's.
     """
     if not torch.cuda.is_current_stream_capturing():  # a graph has no offset to set
         generator, (length, batch, heads, _) = (
@@ -92,7 +93,7 @@ def _skip_used_numbers(q: Tensor) -> None:
 
 
 def for_stored_scores(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
-    """Returns them with a K and a V for each head, and batch and heads viewable as one axis."""
+    """Returns Q, K and V with K and V repeated for each head, and batch and heads mergeable."""
     heads = q.shape[2]
     return tuple(_repeated(x, heads).flatten(1, 2).unflatten(1, (-1, heads)) for x in (q, k, v))
 
@@ -137,7 +138,10 @@ def _ways(trial: Trial) -> Iterator[Verdict]:
 
 
 def _allowed_kernels() -> list[str]:
-    """The switches are in torch.backends.cuda, but hold for every device."""
+    """Returns the names of torch's fused attention kernels that are switched on.
+
+    The switches are in torch.backends.cuda, but hold for every device.
+    """
     switches = torch.backends.cuda
     allowed = {
         "FLASH_ATTENTION": switches.flash_sdp_enabled(),

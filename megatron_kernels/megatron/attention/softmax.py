@@ -27,7 +27,10 @@ def probabilities(softmax: Any, scores: Tensor, mask: Tensor | None, rate: float
 
 
 def is_fused(softmax: Any, mask: Tensor | None, *sizes: int) -> bool:
-    """Where this is False, the fork runs its torch code, which obeys any edit to the masks."""
+    """Returns whether our kernel may compute this softmax module's result for this mask.
+
+    If not, the fork runs its torch code, which obeys any edit to the masks.
+    """
     if not softmax.scaled_masked_softmax_fusion or not plain.holds("softmax"):
         return False
     if softmax.__dict__.get("window_size") is not None:

@@ -21,7 +21,10 @@ def _warn_of_l2_decay(optimizer: torch.optim.Optimizer) -> None:
 
 
 def _adamw_unless_resumed(*args: Any, **kwargs: Any) -> torch.optim.Adam:
-    """The kind of decay is saved with each group, so an older checkpoint brings back its own."""
+    """Returns torch's Adam with decoupled weight decay, which makes it AdamW.
+
+    The kind of decay is saved with each group, so an older checkpoint brings back its own.
+    """
     optimizer = torch.optim.Adam(*args, **kwargs, decoupled_weight_decay=True)
     optimizer.register_load_state_dict_post_hook(_warn_of_l2_decay)
     return optimizer

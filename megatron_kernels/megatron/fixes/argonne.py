@@ -26,7 +26,7 @@ def _reporting(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def _plan_step_errors(training: ModuleType) -> list[Edit]:
-    """The fork counts a step that raised as skipped, and drops the error."""
+    """Prints the error of a failed optimizer step, which the fork would count as a skipped one."""
     if not patching.contains(training, "except Exception: update_successful = False"):
         return []
 
@@ -40,7 +40,10 @@ def _plan_step_errors(training: ModuleType) -> list[Edit]:
 
 
 def _plan_distributed_optimizer(module: ModuleType) -> list[Edit]:
-    """It accepts apex's Adam if that imports, and else torch's. Ours must not shut torch's out."""
+    """Lets the distributed optimizer accept torch's Adam beside our stand-in for apex's.
+
+    It accepts torch's only if apex does not import, and our stand-in does import.
+    """
     if vars(module).get("Adam") is not FusedAdam:
         return []
     if not patching.contains(module, "except", "from torch.optim import Adam"):

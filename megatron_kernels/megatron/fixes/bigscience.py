@@ -38,7 +38,7 @@ def _plan_single_config(training: ModuleType) -> list[Edit]:
 
 
 def _plan_given_mask(fused_softmax: ModuleType) -> list[Edit]:
-    """Without DeepSpeed the model passes its causal mask, and the unfused softmax refuses one."""
+    """Lets the unfused softmax take the causal mask that the model passes without DeepSpeed."""
     softmax = fused_softmax.FusedScaleMaskSoftmax
     unfused = getattr(softmax, "forward_torch_softmax", None)
     if not unfused or not patching.contains(unfused, "AttnMaskType.causal: assert mask is None"):

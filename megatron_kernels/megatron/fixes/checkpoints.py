@@ -32,14 +32,20 @@ _ENUM_MODULES = ("megatron.enums", "megatron.core.enums", "megatron.model.enums"
 
 
 def _enum_member(kind: Any, name: str) -> enum.Enum:
-    """Some versions of Python pickle a member as a call of getattr, which is not safe in itself."""
+    """Stands in for getattr while a checkpoint loads, and looks up only members of enums.
+
+    Some versions of Python pickle a member as a call of getattr, which is not safe in itself.
+    """
     if not isinstance(kind, enum.EnumMeta):
         raise TypeError(f"the checkpoint reads {name!r} of {kind!r}, which is not an enum")
     return kind[name]
 
 
 def _list_for_deque(*_: Any) -> list[Any]:
-    """torch fills only lists. The one deque is the saved --skip-train-iteration-range."""
+    """Stands in for deque while a checkpoint loads, since torch's loader fills only lists.
+
+    The one deque is the saved --skip-train-iteration-range.
+    """
     return []
 
 
@@ -47,7 +53,7 @@ _SUBSTITUTES = {"builtins.getattr": _enum_member, "collections.deque": _list_for
 
 
 def _allowed_in(path: Any) -> list[Any]:
-    """Only what the file names is imported."""
+    """Returns the globals to allow for loading this checkpoint, importing only those it names."""
     named = set(torch.serialization.get_unsafe_globals_in_checkpoint(path))
     allowed: list[Any] = [(pkgutil.resolve_name(name), name) for name in named & _STORED]
     listed = [pkgutil.resolve_name(n) for n in named if n.rpartition(".")[0] in _ENUM_MODULES]
@@ -95,7 +101,7 @@ def _plan_status(checkpointing: ModuleType) -> list[Edit]:
 
 
 def _plan_bf16(engine: ModuleType) -> list[Edit]:
-    """Without ZeRO, DeepSpeed still writes its bf16 optimizer in shards, but never reads them."""
+    """Makes DeepSpeed load its bf16 optimizer's shards, which without ZeRO it only writes."""
     load = engine.DeepSpeedEngine._load_checkpoint
     if patching.contains(load, "self.zero_optimization() or self.bfloat16_enabled()"):
         return []  # an older DeepSpeed, which reads them

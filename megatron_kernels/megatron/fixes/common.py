@@ -61,7 +61,10 @@ def make_helper(folder: Path, name: str = "helpers") -> None:
 
 
 def _dataset_is_being_imported() -> bool:
-    """argonne-lcf's imports the helper at once, though it is built only when the ranks have met."""
+    """Returns whether the fork's gpt_dataset module is in the middle of its import.
+
+    argonne-lcf's imports the helper then, though it is built only when the ranks have met.
+    """
     module = sys.modules.get("megatron.data.gpt_dataset")
     return module is not None and not hasattr(module, "GPTDataset")
 

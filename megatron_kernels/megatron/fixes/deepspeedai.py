@@ -50,7 +50,10 @@ def _plan_scalar_copies(transformer: ModuleType) -> list[Edit]:
 def _name_cross_attention_mask(
     _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """T5 passes it seventh, where the retriever's input has since been put."""
+    """Turns the language model's seventh argument into the keyword `enc_dec_attn_mask`.
+
+    T5 passes that mask seventh, where the retriever's input has since been put.
+    """
     return args[:6], {**kwargs, "enc_dec_attn_mask": args[6]}
 
 
@@ -96,7 +99,7 @@ _KNN_MONITOR = _unavailable(
 
 
 def _fork_is_importing_ipex() -> bool:
-    """True only between the fork's look at the device and its import of a norm.
+    """Returns whether the fork, on an XPU, has begun to import its model but not yet its RMSNorm.
 
     The stand-in must not be seen by anyone who would use it, as DeepSpeed and transformers do.
     """

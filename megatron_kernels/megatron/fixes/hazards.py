@@ -13,7 +13,10 @@ from megatron_kernels.megatron.patching import record
 
 
 def _wrong_recomputation(job: Job) -> str | None:
-    """DeepSpeed restores its own generators only, and Megatron uses them only if told to."""
+    """Returns a warning if the pipeline model would recompute attention with other masks.
+
+    DeepSpeed restores its own generators only, and Megatron uses them only if told to.
+    """
     recomputes = job.option("checkpoint_activations") or (
         job.option("recompute_granularity") == "full"
         and job.option("recompute_method") == "uniform"
@@ -33,7 +36,10 @@ def _wrong_recomputation(job: Job) -> str | None:
 
 
 def _checkpoint_of_the_other_kind(job: Job) -> str | None:
-    """Each kind is found through a file of its own, and without that the fork starts anew."""
+    """Returns a warning if --load has a DeepSpeed checkpoint for a plain run, or the reverse.
+
+    Each kind is found through a file of its own, and without that the fork starts anew.
+    """
     if not job.option("load") or job.option("load_tag"):
         return None
     folder = Path(job.args.load)
@@ -141,7 +147,7 @@ def _is_without_zero(job: Job, dtype: torch.dtype) -> bool:
 
 
 def _unscaled_loss(job: Job) -> str | None:
-    """Since 0.18.3, DeepSpeed scales the loss only for ZeRO's optimizers."""
+    """Returns a warning for fp16 without ZeRO, where DeepSpeed since 0.18.3 scales no loss."""
     only_for_zero = "ZeROOptimizer): loss = self.optimizer.scale_if_loss(loss) elif self.torch_auto"
     if _is_without_zero(job, torch.float16) and _engine_has(only_for_zero):
         return (
@@ -152,7 +158,7 @@ def _unscaled_loss(job: Job) -> str | None:
 
 
 def _sums_in_bf16(job: Job) -> str | None:
-    """Since 0.17.6, DeepSpeed no longer chooses fp32 for these sums."""
+    """Returns a warning if gradients are summed in bf16, DeepSpeed's default since 0.17.6."""
     if not _is_without_zero(job, torch.bfloat16) or job.micro_batches < 2:
         return None
     asked = job.deepspeed_config.get("data_types", {}).get("grad_accum_dtype")

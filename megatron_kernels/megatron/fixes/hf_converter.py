@@ -83,7 +83,10 @@ def _repairs(script: Any, given: Any, config: Any) -> Iterator[Edit]:
     is_tied = not given.untie_embeddings_and_output_weights
 
     def load(theirs: Callable[..., Any], args: Any, no_init: bool) -> Any:
-        """The fork's own rounds to bf16, and imports a name that transformers has moved."""
+        """Loads the Hugging Face weights or, with `no_init`, makes a new model to fill.
+
+        The fork's own loader rounds to bf16, and imports a name that transformers has moved.
+        """
         models = _transformers().AutoModelForCausalLM
         if no_init:
             config.tie_word_embeddings = is_tied  # or one matrix would overwrite the other
@@ -122,7 +125,10 @@ def _repairs(script: Any, given: Any, config: Any) -> Iterator[Edit]:
 
 
 def _reorder_qkv(script: Any, features: int) -> Iterator[Edit]:
-    """The converter has each head's Q, K and V together. The model has all of Q, then K, then V."""
+    """Yields edits that translate between the converter's order of Q, K and V and the model's.
+
+    The converter has each head's Q, K and V together. The model has all of Q, then K, then V.
+    """
     path = Path(script.__file__)
     for name in _QKV_CODE:
         found = fingerprint([path.parent], f"tools.{path.stem}", name)

@@ -28,7 +28,10 @@ def missing_flags(config: Any, args: Namespace) -> list[str]:
 
 
 def _rotary(config: Any) -> dict[str, Any]:
-    """transformers 5 has moved the base into the dictionary that had only the scaling."""
+    """Returns a config's rotary settings as one dictionary, for any version of transformers.
+
+    Version 5 has moved the base into the dictionary that had only the scaling.
+    """
     given = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None)
     return {"rope_theta": getattr(config, "rope_theta", None), **(given or {})}
 

@@ -15,7 +15,10 @@ _inherited_args: dict[str, Any] | None = None
 
 
 class _Inheritance:
-    """Unpickled in a spawned process before it imports the script."""
+    """Installs the parent's patches and arguments when a spawned process unpickles it.
+
+    That happens before the process imports the script.
+    """
 
     def __reduce__(self) -> tuple[Any, ...]:
         args = getattr(sys.modules.get("megatron.global_vars"), "_GLOBAL_ARGS", None)
@@ -24,7 +27,10 @@ class _Inheritance:
 
 
 def _is_plain(value: object) -> bool:
-    """Whether it unpickles without Megatron, which the worker cannot import yet, or a GPU."""
+    """Returns whether a value unpickles without a GPU or Megatron.
+
+    The worker cannot import Megatron yet.
+    """
     if isinstance(value, list | tuple):
         return all(map(_is_plain, value))
     if isinstance(value, dict):

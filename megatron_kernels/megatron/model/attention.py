@@ -29,7 +29,10 @@ def _deepspeedai(
     inference_params: Any = None,
     rotary_pos_emb: Any = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """Q, K and V are views with one write for their gradient. The fork's slices take five."""
+    """Replaces deepspeedai's ParallelAttention.forward, taking Q, K and V as views.
+
+    Their gradient then takes one write, where the fork's slices take five.
+    """
     if inference_params or not _splits_qkv(self):
         if thirds and self.use_gqa and encoder_output is None and plain.holds("grouped-query"):
             self = _with_a_key_for_each_head(self)
@@ -57,7 +60,10 @@ def _deepspeedai(
 def _deepspeedai_core(
     theirs: Callable[..., Tensor], self: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
 ) -> Tensor:
-    """Where the fork's own code runs, it gets the layout that it would crash without."""
+    """Replaces deepspeedai's CoreAttention.forward with our attention, if a patch for it holds.
+
+    Otherwise the fork's code runs, on Q, K and V in the layout that it would crash without.
+    """
     if plain.holds("sdpa") or plain.holds("attention-dropout"):
         return core.attend(self, q, k, v, mask, may_be_edited=True)
     return theirs(self, *sdpa.for_stored_scores(q, k, v), mask)

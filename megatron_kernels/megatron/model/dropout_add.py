@@ -21,7 +21,7 @@ def with_row_bias(x: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None
         leading = zip(bias.shape[:-1], bias.stride()[:-1], strict=True)
         repeats = all(size == 1 or stride == 0 for size, stride in leading)
         if repeats and bias.shape[-1:] == row.shape and bias.stride(-1) == row.stride(0):
-            return x, row  # which the layer has expanded
+            return x, row  # the layer had expanded this row
     return x + bias, None  # a mixture of experts has a different bias for each token
 
 
@@ -40,9 +40,10 @@ def _plan(transformer: ModuleType) -> list[Edit]:
 
 
 def plan_forks_warm_up(initialize: ModuleType) -> list[Edit]:
-    """The fork's warm-up draws random numbers before the weights are drawn.
+    """Gives the fork's warm-up its own dropout back.
 
-    It keeps its own dropout, so that a seed gives the same weights with and without our kernels.
+    The warm-up draws random numbers before the weights are drawn, and a seed must give the same
+    weights with and without our kernels.
     """
     original = getattr(vars(initialize).get(TRAINING), "__wrapped__", None)
     applied = "dropout-add" in patching.record.applied

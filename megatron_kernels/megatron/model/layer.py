@@ -83,7 +83,10 @@ def _is_fused(layer: Any) -> bool:
 
 
 def _has_plain_attention(layer: Any) -> bool:
-    """A fork with FPDT first tries its attention with one more keyword, and a hook sees that."""
+    """Returns whether we may call the layer's attention directly, as a fork without FPDT does.
+
+    A fork with FPDT first tries its attention with one more keyword, and a hook sees that.
+    """
     if "ds_sequence_parallel_fpdt" not in layer.__dict__:
         return True
     return not layer.ds_sequence_parallel_fpdt and plain.is_plain(

@@ -27,7 +27,11 @@ def of_logits(logits: Tensor, target: Tensor, group: Any, label_smoothing: float
 
 
 class GatherSequence(torch.autograd.Function):
-    """Every rank computes the same total from the result, so each keeps its own part's gradient."""
+    """Gathers the ranks' parts of a sequence.
+
+    Backward keeps only the gradient of this rank's part, since every rank computes the same total
+    from the result.
+    """
 
     @staticmethod
     def forward(ctx: Any, part: Tensor, group: Any) -> Tensor:

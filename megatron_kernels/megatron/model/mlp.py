@@ -68,7 +68,10 @@ def _patch_of(gate: str) -> str:
 
 
 def _gate_mismatch(name: str) -> guards.Mismatch | None:
-    """Each is checked alone, so that one which a fork lacks or has edited leaves the others on."""
+    """Returns why the fork's code for this gated activation is not known, or None.
+
+    Each is checked alone, so that one which a fork lacks or has edited leaves the others on.
+    """
     code = "_GLUBaseModule", GATES[name][0], name
     return guards.mismatch(_GLUS, *code, trusted=_patch_of(name) in record.trusted)
 

@@ -49,7 +49,10 @@ def of_sum(norm: Any, *terms: Any) -> tuple[Tensor, Tensor]:
 
 
 def is_fused(norm: Any) -> bool:
-    """It is not where the fork has switched fusion off, or first averages the parameters."""
+    """Returns whether our kernel may compute this norm module.
+
+    It may not if fusion is off, or the norm has no parameters or first averages them over ranks.
+    """
     flags = getattr(norm, "__dict__", {})  # a failed getattr on a Module is slow
     return (
         plain.holds("norm")
@@ -70,7 +73,7 @@ def _options(norm: Any) -> dict[str, Any]:
 
 
 class LayerNorm(torch.nn.LayerNorm):
-    """Takes the place of torch's class in a fork that uses it, since that is not ours to change."""
+    """Our subclass of torch's LayerNorm, for forks that use torch's, which we must not patch."""
 
     def forward(self, input: Tensor) -> Tensor:
         return _forward(torch.nn.LayerNorm.forward, self, input)

@@ -49,7 +49,10 @@ def _is_fused(*tables: Tensor) -> bool:
 
 
 def _tables_for(x: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
-    """Goes through the fork's cache and by its rule, since the model depends on both."""
+    """Returns cos and sin of the angles, through the fork's own cache and by its rule for reuse.
+
+    The model's results depend on both.
+    """
     cache = vars(sys.modules[_FROM_ANGLES])
     if cache["cos_cached"] is None or len(cache["cos_cached"]) != len(x):
         angles = angles[: len(x)]

@@ -15,9 +15,10 @@ _DEFINITIONS = (ast.FunctionDef, ast.ClassDef)
 
 
 def fingerprint(folders: Sequence[Path], module: str, name: str) -> str | None:
-    """Of all that defines `name`, such as "RMSNorm.forward", in a module of this package.
+    """Returns a hash of all the code that defines `name`, such as "RMSNorm.forward", in a module.
 
-    None if there is no such code. The module is read and not imported.
+    `folders` are those of its top-level package. Returns None if there is no such code. The module
+    is read and not imported.
     """
     relative = Path(*module.split(".")[1:])
     files = (f / p for f in folders for p in (relative / "__init__.py", Path(f"{relative}.py")))
@@ -34,7 +35,7 @@ def _parse(source: bytes) -> ast.Module:
 
 
 def _definitions(scope: ast.AST, name: str) -> Iterator[ast.AST]:
-    """Every one, since a later definition or assignment would override the first."""
+    """Yields every definition, assignment and import of `name`, since a later one overrides."""
     first, _, rest = name.partition(".")
     for node in ast.iter_child_nodes(scope):
         if isinstance(node, _DEFINITIONS):
@@ -54,7 +55,7 @@ def _definitions(scope: ast.AST, name: str) -> Iterator[ast.AST]:
 
 
 def _spell(value: object) -> str:
-    """As ast.dump, whose output changes with the version of Python."""
+    """Serializes a syntax tree. Unlike ast.dump's, the text is the same in every Python version."""
     if isinstance(value, list):
         return f"[{','.join(_spell(item) for item in value if not _is_docstring(item))}]"
     if not isinstance(value, ast.AST):

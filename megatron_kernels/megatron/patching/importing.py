@@ -12,7 +12,7 @@ _SUPPLIED = "supplied by megatron_kernels"
 
 
 class Finder(MetaPathFinder):
-    """Goes first on sys.meta_path, and leaves alone every name that it was not given."""
+    """An import hook that acts on the modules it is given, and leaves every other name alone."""
 
     def __init__(self) -> None:
         self.after_import: dict[str, Callable[[ModuleType], None]] = {}

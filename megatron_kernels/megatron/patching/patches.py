@@ -44,7 +44,10 @@ class Patch:
 
 @dataclasses.dataclass(frozen=True)
 class StandIn:
-    """A module supplied on import, where `offered` agrees and, unless it `shadows`, none exists."""
+    """A module that we supply on import if `offered()` is true and no real one exists.
+
+    With `shadows`, it takes the place of a real one too.
+    """
 
     name: str
     module: str
@@ -63,7 +66,7 @@ class Record:
     off: set[str] = dataclasses.field(default_factory=set)
     applied: set[str] = dataclasses.field(default_factory=set)
     refused: dict[str, str] = dataclasses.field(default_factory=dict)
-    in_worker: bool = False  # of a DataLoader, whose parent has said all there is to say
+    in_worker: bool = False  # a DataLoader worker is silent, since its parent has warned
 
 
 record = Record()
@@ -109,13 +112,13 @@ def loader_for(stand_ins: Sequence[StandIn], real_one_exists: bool) -> Supplying
 
 
 def replace(owner: object, attribute: str, value: object) -> Edit:
-    """An edit of something that must already be there."""
+    """Returns an edit of an attribute, or raises AttributeError if it does not exist yet."""
     getattr(owner, attribute)
     return Edit(owner, attribute, value)
 
 
 def wrap(owner: object, attribute: str, wrapper: Callable[..., Any]) -> Edit:
-    """An edit that calls `wrapper(original, ...)` in place of a function or method.
+    """Returns an edit that calls `wrapper(original, ...)` in place of a function or method.
 
     Several patches may ask for the same wrapper, and it is then applied once.
     """
@@ -144,6 +147,6 @@ def is_first_rank() -> bool:
 
 @functools.cache
 def warn(message: str) -> None:
-    """Once a message, and from one rank only."""
+    """Warns once for each message, on the first rank only, and never in a DataLoader worker."""
     if is_first_rank() and not record.in_worker:
         warnings.warn(f"megatron-kernels: {message}", stacklevel=2)

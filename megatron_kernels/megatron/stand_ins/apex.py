@@ -87,7 +87,7 @@ def accumulate_weight_gradient(x: torch.Tensor, dy: torch.Tensor, main_grad: tor
 
 
 class FusedLayerNormAffineFunction:
-    """Runs only when the `norm` patch is off, so it is torch's."""
+    """apex's LayerNorm function in plain torch. It runs only where the `norm` patch does not."""
 
     @staticmethod
     def forward(
@@ -101,7 +101,10 @@ class FusedLayerNormAffineFunction:
 
 
 class MixedFusedRMSNorm(nn.RMSNorm):
-    """apex drops `sequence_parallel`, and the weight's gradient is then not summed over ranks."""
+    """apex's RMSNorm in plain torch, except that it honours `sequence_parallel`.
+
+    apex drops that option, and the weight's gradient is then not summed over ranks.
+    """
 
     def __init__(
         self,
@@ -140,7 +143,7 @@ _WEIGHT_GRADIENT = dict.fromkeys(
 
 
 def _tell_deepspeed() -> None:
-    """It looks for apex once, on import.
+    """Registers our apex stand-in with DeepSpeed, which looks for apex only once, on import.
 
     What it found decides whether ZeRO accepts the optimizer, and the layout of an fp16 checkpoint.
     """
@@ -160,18 +163,24 @@ def _package() -> Mapping[str, object]:
 
 
 def _apex_needs_help() -> bool:
-    """It is ours, or was built without its extensions, as a plain `pip install` builds it."""
+    """Returns whether apex is our stand-in, or lacks its extensions, as after `pip install`."""
     return importing.is_supplied("apex") or _is_missing("amp_C")
 
 
 def _is_missing(extension: str) -> bool:
-    """Megatron-LM does without apex, but not with one that lacks its extensions."""
+    """Returns whether this Megatron needs an extension of apex that is not built.
+
+    The forks always need it. Megatron-LM does without apex, but not with one that lacks it.
+    """
     is_wanted = patching.fork_on_path() or (forks.is_megatron_lm() and importing.exists("apex"))
     return is_wanted and not _is_built(extension)
 
 
 def _is_built(extension: str) -> bool:
-    """ROCm's apex has a Python file of this name, which compiles what is not built on first use."""
+    """Returns whether an extension of apex is there in compiled form.
+
+    ROCm's apex has a Python file of its name, which compiles what is not built on first use.
+    """
     found = PathFinder.find_spec(extension)
     if found is None or not str(found.origin).endswith(".py"):
         return found is not None
@@ -193,7 +202,7 @@ def _core_lacks_gradient_sums() -> bool:
 
 
 def _plan_unbuilt(module: ModuleType) -> list[Edit]:
-    """Such an apex has these names, and they raise when used."""
+    """Replaces the names in a module of an apex without extensions, where they raise when used."""
     if importing.is_supplied(module.__name__) or not _apex_needs_help():
         return []
     return [Edit(module, name, value) for name, value in _SUBMODULES[module.__name__].items()]

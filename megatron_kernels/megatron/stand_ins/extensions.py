@@ -138,7 +138,7 @@ def _contents(module: str) -> Mapping[str, object]:
 
 
 def still_run() -> list[str]:
-    """The fusions that are not applied, but whose kernels the fork may call through these."""
+    """Returns the fusions that are off or refused, but whose kernels these stand-ins still run."""
     if {"extensions", OUR_KERNELS} & record.disabled:
         return []
     return [name for name in _SERVED if name in {*record.off, *record.refused}]

@@ -12,7 +12,10 @@ _PIECE = 2**30  # elements. Up to torch 2.8, the fused kernel overruns a tensor 
 
 
 class FusedAdam(torch.optim.Optimizer):
-    """AdamW by default. Unlike torch's, the moments are fp32 and each group counts its steps."""
+    """A stand-in for apex's FusedAdam, which is AdamW by default.
+
+    Unlike torch's, its moments are fp32 and each group counts its steps.
+    """
 
     def __init__(
         self,
@@ -75,7 +78,10 @@ class FusedAdam(torch.optim.Optimizer):
         return loss
 
     def _count_step(self, group: dict[str, Any], parameters: list[Any]) -> None:
-        """ZeRO-3 calls `step` for each slice of a group: a step ends when one comes back."""
+        """Advances the group's step count, unless this call only continues the current step.
+
+        ZeRO-3 calls `step` for each slice of a group, so a new step begins when a parameter recurs.
+        """
         updated = self._updated.setdefault(id(group), set())
         if not updated or not updated.isdisjoint(map(id, parameters)):
             group["step"] = int(group.get("step", 0)) + 1
