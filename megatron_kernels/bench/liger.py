@@ -39,7 +39,7 @@ def _rms_norm(liger: Any, inputs: Inputs) -> Forward:
 
 
 def _add_rms_norm(liger: Any, inputs: Inputs) -> Forward:
-    """With no bias and no dropout."""
+    """Returns Liger's fused add and RMSNorm, which has no bias and no dropout."""
     inputs["bias"] = inputs["bias"].detach()
     x, residual, weight = inputs["x"], inputs["residual"], inputs["weight"]
     return lambda: liger.liger_fused_add_rms_norm(x, residual, weight, EPS)
@@ -47,7 +47,7 @@ def _add_rms_norm(liger: Any, inputs: Inputs) -> Forward:
 
 def _gated(function: str) -> Callable[[Any, Inputs], Forward]:
     def gated(liger: Any, inputs: Inputs) -> Forward:
-        """With no bias, and with each half in a tensor of its own, so that nothing is copied."""
+        """Returns Liger's gate, with no bias and each half apart, so that nothing is copied."""
         inputs["x"], inputs["bias"] = inputs["x"].detach(), torch.zeros_like(inputs["bias"])
         inputs["a"], inputs["b"] = a, b = [_leaf(half) for half in inputs["x"].chunk(2, -1)]
         return lambda: getattr(liger, function)(a, b)
@@ -56,7 +56,10 @@ def _gated(function: str) -> Callable[[Any, Inputs], Forward]:
 
 
 def _cross_entropy(liger: Any, inputs: Inputs) -> Forward:
-    """Forward overwrites the logits with the mean's gradient, which backward only passes on."""
+    """Returns Liger's mean cross entropy.
+
+    Its forward overwrites the logits with their gradient, which backward only passes on.
+    """
     logits, target = inputs["x"], inputs["target"].flatten()
     return lambda: liger.liger_cross_entropy(
         logits.flatten(0, -2), target, label_smoothing=LABEL_SMOOTHING
@@ -64,7 +67,10 @@ def _cross_entropy(liger: Any, inputs: Inputs) -> Forward:
 
 
 def _rotary(liger: Any, inputs: Inputs) -> Forward:
-    """Liger rotates Q and K together, in place, and a head's two halves by the same angles."""
+    """Returns Liger's rotary embedding, and changes the inputs to suit it.
+
+    Liger rotates Q and K together, in place, and a head's two halves by the same angles.
+    """
     both = (inputs["x"], inputs["k"]) if "k" in inputs else inputs["x"].chunk(2, 1)
     inputs["x"], inputs["k"] = q, k = [_leaf(tensor) for tensor in both]
     for name in ("cos", "sin"):

@@ -48,7 +48,7 @@ def measure_ours(case: Case, timer: Timer) -> list[Measurement]:
 
 
 def measure_peer(case: Case, timer: Timer, peer: str) -> list[Measurement]:
-    """Nothing if it lacks the workload."""
+    """Times a peer's forward and backward. Returns an empty list if it lacks the workload."""
     inputs = case.workload.inputs(case.maker(timer.device))
     sizes, our_names = least_bytes(case, inputs), list(inputs)
     forward = PEERS[peer](case, inputs)
@@ -86,7 +86,10 @@ def _both_ways(
 
 
 def _check_agrees(ours: torch.Tensor, theirs: torch.Tensor) -> None:
-    """Some kernels return at once from a width that they lack, which would look very fast."""
+    """Raises ValueError if a peer's result is far from ours.
+
+    Some kernels return at once from a width that they lack, which would look very fast.
+    """
     ours, theirs = (t.flatten()[-(2**20) :].float() for t in (ours, theirs))
     if not torch.dist(ours, theirs) <= 0.1 * ours.norm():
         raise ValueError("its result is not the same")

@@ -43,7 +43,7 @@ def _eager(case: Case, inputs: Inputs, compiled: bool = False) -> Forward:
 
 
 def _softmax(causal: bool, x: Tensor, mask: Tensor | None, compiled: bool) -> Forward:
-    """As a model would have it: rows with no visible key are not mended."""
+    """Returns torch's softmax as a model would write it, without zeroing fully hidden rows."""
     queries, keys = x.shape[-2:]
 
     def hidden() -> Tensor | None:
@@ -128,7 +128,7 @@ PEERS: dict[str, Callable[[Case, Inputs], Forward | None]] = {
 
 
 def at_hand(workload: Workload) -> list[str]:
-    """The peers that are installed, and have this workload on a GPU. None is imported."""
+    """Returns the installed peers that have this workload on a GPU, without importing them."""
     modules = {
         "eager": "torch",
         "compile": "triton",

@@ -28,7 +28,10 @@ def default_widths(workload: Workload) -> Sequence[int]:
 
 
 def case_of_size(workload: Workload, cols: int, dtype: torch.dtype, mib: float) -> Case:
-    """With tensors of about `mib` MiB. Scores get twice that, or up to eight times to be square."""
+    """Returns a case whose tensors have about `mib` MiB.
+
+    Attention scores get twice that, or up to eight times to be square.
+    """
     elements = int(mib * 2**20) // dtype.itemsize
     if workload.op == "softmax":
         queries = min(cols, max(1, 8 * elements // cols))
@@ -40,7 +43,10 @@ def case_of_size(workload: Workload, cols: int, dtype: torch.dtype, mib: float) 
 
 
 def least_bytes(case: Case, inputs: Inputs) -> tuple[float, float]:
-    """Forward and backward. Parameters and row statistics are too small to count."""
+    """Returns the least bytes that forward and backward must each move.
+
+    Parameters and row statistics are too small to count.
+    """
     workload, (queries, keys) = case.workload, case.shape[-2:]
     size = math.prod(case.shape) * case.dtypes.x.itemsize
     unread = (queries - 1) / (2 * keys) if workload.causal else 0  # past the diagonal

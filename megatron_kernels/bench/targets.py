@@ -7,7 +7,7 @@ HOST_TIME = 1.5  # the most that a tiny call may take, over F.layer_norm's
 
 
 def percent_of_limit(workload: Workload, cols: int) -> tuple[int, int] | None:
-    """Forward and backward."""
+    """Returns the forward and backward targets in percent of the copy limit, or None."""
     if workload.op == "linear_cross_entropy":  # much of its time is in torch's matrix products
         return None
     if workload.op not in ("softmax", "layer_norm", "rms_norm"):

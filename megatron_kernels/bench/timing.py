@@ -61,7 +61,9 @@ class Timer:
 def host_microseconds(
     device: torch.device, dtype: torch.dtype, rounds: int = 10, **others: Callable[..., Tensor]
 ) -> dict[str, float]:
-    """Of a LayerNorm forward with grad, so small that the device is never waited for.
+    """Returns the host time of a tiny LayerNorm forward with grad, by implementation.
+
+    It is so small that the device is never waited for.
 
     `others` are timed beside ours and torch's, with the same arguments.
     """

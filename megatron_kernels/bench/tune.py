@@ -33,7 +33,7 @@ class Outcome(NamedTuple):
 
 
 def tasks(selected: Iterable[Case], backend: Backend, target: Target) -> list[Task]:
-    """One for each entry of a tuning file that these cases use."""
+    """Returns a task for each entry of a tuning file that these cases use."""
     found: dict[str, Task] = {}
     for case in selected:
         forward = cases.record([case], backend, target, backward=False).requests
@@ -43,7 +43,10 @@ def tasks(selected: Iterable[Case], backend: Backend, target: Target) -> list[Ta
 
 
 def tune(task: Task, timer: Timer, deadline: float) -> Outcome | None:
-    """Stores the winner. If `time.monotonic` passes the deadline first, stores nothing."""
+    """Checks and times a kernel's schedules, and stores the fastest correct one.
+
+    If `time.monotonic` passes the deadline first, it stores nothing and returns None.
+    """
     request = task.request
     _compile_together(task)
     checker = accuracy.Checker(_case_to_check(task, timer), timer.device)
@@ -79,7 +82,7 @@ def _compile_together(task: Task) -> None:
 
 
 def _case_to_check(task: Task, timer: Timer) -> Case:
-    """Small enough for fp64 on a CPU, with rows enough to fill the device under any schedule."""
+    """Returns a case small enough for fp64 on a CPU that fills the device under any schedule."""
     request, cols = task.request, task.case.shape[-1]
     rows = 7 if timer.device.type == "cpu" else max(7, 2**18 // cols) | 1
     case = task.case._replace(shape=(2, 2, rows, cols))

@@ -18,7 +18,7 @@ import torch
 
 from megatron_kernels import backends, settings
 from megatron_kernels.backends import Backend, tuning
-from megatron_kernels.bench import sizes, svg, timing, tune
+from megatron_kernels.bench import plot, sizes, timing, tune
 from megatron_kernels.bench.measure import OURS, Measurement, measure
 from megatron_kernels.bench.peers import PEERS
 from megatron_kernels.checks import cases, hardware
@@ -36,13 +36,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_list(parser, "--dtype", "some of bf16, fp16, fp32 (default: bf16)")
     options.add_list(parser, "--width", "row widths (default: those of common models)")
     options.add_list(parser, "--peers", f"none, or some of {', '.join(PEERS)} (default: all)")
-    parser.add_argument("--mib", type=float, help="size of a tensor (default: 256 on a GPU)")
+    parser.add_argument("--mib", type=float, help=argparse.SUPPRESS)
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument(
         "--plot", nargs="?", const="bench.png", type=Path, metavar="FILE", help="draw the results"
     )
     mode.add_argument("--tune", action="store_true", help="find and store the best schedules")
-    parser.add_argument("--retune", action="store_true", help="with --tune, redo what is stored")
+    parser.add_argument("--retune", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--minutes", type=float, help="with --tune, stop after about this long")
 
 
@@ -94,14 +94,14 @@ def _peers(given: list[str], on_gpu: bool) -> list[str]:
 
 
 def _check_can_plot(path: Path) -> None:
-    """Before the timing, which takes minutes."""
+    """Raises SettingError if the plot could not be written, before minutes are spent on timing."""
     if path.suffix.lower() not in _PLOT_FORMATS:
         raise SettingError(f"--plot is {path}; it must end in {', '.join(_PLOT_FORMATS)}")
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise SettingError(f"--plot is {path}, which cannot be written; choose another file")
     try:
         if path.suffix.lower() != ".svg":
-            importlib.import_module("megatron_kernels.bench.plot")
+            importlib.import_module("matplotlib.figure")
     except ImportError as error:
         raise SettingError(
             f"--plot {path} needs matplotlib ({error}): pip install matplotlib, or name an .svg"
@@ -110,10 +110,7 @@ def _check_can_plot(path: Path) -> None:
 
 def _plot(results: Sequence[Measurement], title: str, path: Path) -> None:
     try:
-        if path.suffix.lower() == ".svg":
-            path.write_text(svg.draw(results, title), encoding="utf-8")
-        else:
-            importlib.import_module("megatron_kernels.bench.plot").draw(results, title, path)
+        plot.draw(results, title).save(path)
     except OSError as error:
         raise MegatronKernelsError(f"cannot write to {path}: {error.strerror}") from None
 

@@ -33,7 +33,7 @@ from megatron_kernels.runtime.kernel import Problem
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_common(parser)
-    options.add_list(parser, "--arch", "such as sm_90, gfx90a or pvc (default: the visible GPUs)")
+    options.add_list(parser, "--arch", "GPUs such as sm_90, gfx90a or pvc (default: those visible)")
     options.add_list(parser, "--dtype", "some of bf16, fp16, fp32 (default: all)")
     options.add_list(parser, "--width", "the hidden sizes and sequence lengths (default: all)")
     parser.add_argument(
@@ -42,12 +42,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="extend",
         default=[],
         metavar="NAME",
-        help="just these, as the error about a missing kernel names them",
+        help=argparse.SUPPRESS,
     )
     parser.add_argument(
         "--run",
         nargs=argparse.REMAINDER,
-        help="last: `run`'s options, a training script and its arguments",
+        help="build what this job calls; comes last, with all that will follow `run`",
     )
 
 
@@ -83,7 +83,9 @@ def _of_workloads(args: argparse.Namespace, backend: Backend, target: Target) ->
 
 def _read_run(args: argparse.Namespace) -> Job:
     if args.ops or args.dtype or args.width or args.kernel:
-        raise SettingError("--run says it all; leave out --ops, --dtype, --width and --kernel")
+        raise SettingError(
+            "--run chooses the kernels itself; leave out --ops, --dtype, --width and --kernel"
+        )
     job = command_parser("run").parse_args(args.run)
     job.disable.append("launcher")  # no other rank will come
     with contextlib.redirect_stdout(sys.stderr):
@@ -103,7 +105,7 @@ def of_run(job: Job, backend: Backend, target: Target) -> list[KernelSpec]:
 
 def _named(args: argparse.Namespace, backend: Backend, target: Target) -> list[KernelSpec]:
     if args.ops or args.dtype or args.width:
-        raise SettingError("--kernel says it all; leave out --ops, --dtype and --width")
+        raise SettingError("--kernel names whole kernels; leave out --ops, --dtype and --width")
     specs = []
     for name in args.kernel:
         try:
@@ -117,7 +119,7 @@ def _named(args: argparse.Namespace, backend: Backend, target: Target) -> list[K
 
 
 def _implied(archs: list[str]) -> Backend:
-    """The vendor whose architectures these are, or else the one that torch was built for."""
+    """Returns the backend for these architectures, or else the one that torch was built for."""
     gpus = [backends.get_backend(name) for name in ("cuda", "hip", "sycl")]
     if archs and archs != ["native"]:
         reasons = []

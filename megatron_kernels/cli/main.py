@@ -1,4 +1,4 @@
-"""Fused training kernels for Megatron-DeepSpeed."""
+"""Fused training kernels for Megatron-DeepSpeed and Megatron-LM."""
 
 import argparse
 import ast
@@ -15,7 +15,7 @@ from megatron_kernels.errors import MegatronKernelsError, SettingError
 
 PROGRAM = "megatron-kernels"
 # Each is a module beside this one, with a docstring, add_arguments(parser) and run(args) -> int.
-COMMANDS = ("info", "test", "bench", "report", "build", "verify", "run", "cache")
+COMMANDS = ("run", "verify", "report", "info", "test", "build", "bench", "cache")
 _LOCAL_RANK = ("--local_rank", "--local-rank")
 
 
@@ -58,6 +58,9 @@ def command_parser(command: str) -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     module.add_arguments(parser)
+    rare = [each.option_strings[0] for each in parser._actions if each.help == argparse.SUPPRESS]
+    if rare:
+        parser.epilog = f"Seldom needed, and described in docs/reference.md: {', '.join(rare)}"
     return parser
 
 
@@ -80,7 +83,7 @@ def _top_parser() -> argparse.ArgumentParser:
 
 
 def _command_list() -> str:
-    """Read from the commands' sources, so that help imports none of them."""
+    """Returns the help's list of commands, read from their sources so that none is imported."""
     lines = ["", "commands:"]
     for command in COMMANDS:
         source = Path(__file__).with_name(f"{command}.py").read_bytes()

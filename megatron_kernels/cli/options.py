@@ -17,10 +17,9 @@ _DTYPES = {
 
 
 def add_common(parser: argparse.ArgumentParser) -> None:
-    names = ", ".join(backends.BACKEND_NAMES)
-    parser.add_argument("--backend", metavar="B", help=f"one of auto, {names}")
-    add_list(parser, "--ops", f"some of {', '.join(OPS)} (default: all)")
-    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--backend", help=argparse.SUPPRESS)
+    add_list(parser, "--ops", "only these ops, such as layer_norm,swiglu (default: all)")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
 def add_list(parser: argparse.ArgumentParser, flag: str, help: str) -> None:
@@ -28,7 +27,7 @@ def add_list(parser: argparse.ArgumentParser, flag: str, help: str) -> None:
 
 
 def workloads(given: list[str]) -> list[Workload]:
-    """By op, or by the name of one workload."""
+    """Returns the workloads that --ops names, by op or by their own name; by default all."""
     names = [word.lower().replace("-", "_") for word in _words(given)]
     for name in names:
         if name not in OPS and name not in WORKLOADS:
@@ -56,7 +55,7 @@ def seconds(minutes: float) -> float:
 
 
 def backend(given: str | None) -> Backend | None:
-    """What --backend, or else the setting, names. None for auto."""
+    """Returns the backend that --backend, or else the setting, names; None for auto."""
     choices = ("auto", *backends.BACKEND_NAMES)
     name = backends.selected() if given is None else settings.choose("--backend", given, choices)
     return None if name == "auto" else backends.get_backend(name)

@@ -46,7 +46,7 @@ def print_json(obj: object) -> None:
 
 
 def _finite(obj: object) -> object:
-    """JSON has no NaN or infinity, so they become null."""
+    """Returns `obj` with None for each NaN and infinity, which JSON lacks."""
     if isinstance(obj, dict):
         return {key: _finite(value) for key, value in obj.items()}
     if isinstance(obj, list | tuple):
@@ -55,7 +55,10 @@ def _finite(obj: object) -> object:
 
 
 class Progress:
-    """Call with (done, total). Redraws one line on a terminal; in a log, adds one now and then."""
+    """A progress display, called with (done, total).
+
+    It redraws one line on a terminal, and in a log adds one now and then.
+    """
 
     def __init__(self, label: str) -> None:
         self.label = label

@@ -50,7 +50,10 @@ class _Row:
 
 
 def run_preflight(check_device: CheckDevice, *, timeout: float, as_json: bool) -> int:
-    """0 if every rank passed. Ends within about `timeout` seconds, whatever the ranks do."""
+    """Checks every rank's device and the collectives, and returns 0 if all passed.
+
+    It ends within about `timeout` seconds, whatever the ranks do.
+    """
     if not 0 < timeout < float("inf"):
         raise SettingError(f"the timeout is {timeout}; it must be a positive number of seconds")
     job = distributed.current_job()
@@ -78,7 +81,10 @@ def run_preflight(check_device: CheckDevice, *, timeout: float, as_json: bool) -
 
 @contextlib.contextmanager
 def _killed_after(seconds: float) -> Iterator[None]:
-    """The last resort, for a driver call that hangs while it holds Python's lock."""
+    """Ends the process, with a traceback, if the block takes longer than this.
+
+    It is the last resort, for a driver call that hangs while it holds Python's lock.
+    """
     faulthandler.dump_traceback_later(seconds, exit=True, file=sys.__stderr__ or 2)
     try:
         yield
@@ -154,7 +160,7 @@ def _check_collectives(
     )
 
     def share(rank: int, length: int = 1 << 18) -> torch.Tensor:
-        """Small whole numbers, so that their sum is exact in any order."""
+        """Returns a rank's test values: small whole numbers, whose sum is exact in any order."""
         return ((torch.arange(length, device=device) + rank) % 251).float()
 
     total = share(0)

@@ -97,7 +97,7 @@ def _fill(
 
 @contextlib.contextmanager
 def _exit_on_sigterm() -> Iterator[None]:
-    """A scheduler sends it when a job's time is up, and leaves a little for the files."""
+    """Turns SIGTERM into SystemExit, so that the files are saved when a scheduler ends the job."""
     previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(worker.STOPPED))
     try:
         yield

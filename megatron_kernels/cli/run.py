@@ -1,4 +1,4 @@
-"""Run a script of an unmodified Megatron-DeepSpeed on these kernels.
+"""Train with an unmodified Megatron-DeepSpeed or Megatron-LM on these kernels.
 
   megatron-kernels run pretrain_gpt.py ARGUMENTS
   torchrun --nproc-per-node 8 -m megatron_kernels run pretrain_gpt.py ARGUMENTS
@@ -27,20 +27,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=str.lower,
         choices=("softmax", "sdpa"),
         default="softmax",
-        help="sdpa sends core attention to torch's scaled_dot_product_attention (default: softmax)",
+        help="sdpa is torch's fused attention, which stores no scores (default: softmax)",
     )
     parser.add_argument(
         "--workers",
         type=str.lower,
         choices=("fork", "spawn"),
-        help="how DataLoader workers start (default: Python's choice)",
+        help=argparse.SUPPRESS,
     )
     parser.add_argument(
         "--disable",
         action="append",
         default=[],
         metavar="PATCHES",
-        help=f"leave out `kernels` (all of them), or any of: {', '.join(megatron.NAMES)}",
+        help="leave out patches, by their names in the summary; `kernels` is all our kernels",
     )
     parser.add_argument(
         "--enable",
@@ -54,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="PATCHES",
-        help="apply these even to code that has been edited; check with `verify` first",
+        help=argparse.SUPPRESS,
     )
     # One argument, since argparse would drop a `--` that follows a positional of its own.
     parser.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")

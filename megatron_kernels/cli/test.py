@@ -21,14 +21,8 @@ from megatron_kernels.errors import SettingError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_common(parser)
-    parser.add_argument("--quick", action="store_true", help="one shape and dtype of each kernel")
-    parser.add_argument(
-        "--timeout",
-        type=float,
-        default=900,
-        metavar="SECONDS",
-        help="under a launcher, how long to wait for the slowest rank (default: %(default)s)",
-    )
+    parser.add_argument("--quick", action="store_true", help="test one shape and dtype of each op")
+    parser.add_argument("--timeout", type=float, default=900, help=argparse.SUPPRESS)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -68,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
 def _check_all(
     selected: Sequence[Case], backend: Backend, device: torch.device, show_progress: bool
 ) -> tuple[list[Case], list[Finding]]:
-    """The cases as they were sized for the device, and the worst finding of each."""
+    """Returns the cases as they were sized for the device, and the worst finding of each."""
     if backend.compiled:
         recorded = cases.record(selected, backend, backend.target(device))
         recorded.build(Progress("compiling") if show_progress else None)

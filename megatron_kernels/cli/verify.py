@@ -39,9 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=4,
         help="steps of each run; the first is not timed (default: 4)",
     )
-    parser.add_argument(
-        "--no-fp32", action="store_true", help="leave out the fp32 run, and compare the other two"
-    )
+    parser.add_argument("--no-fp32", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     run_command.add_arguments(parser)
 
@@ -90,7 +88,10 @@ def _command_without(args: argparse.Namespace, fusions: list[str]) -> str:
 
 @contextlib.contextmanager
 def _stdout_to_stderr() -> Iterator[TextIO]:
-    """For good, and for compiled code too: libraries still print while the process ends."""
+    """Redirects file descriptor 1 to stderr for good, and yields the real stdout.
+
+    It is never restored, since libraries still print while the process ends.
+    """
     sys.stdout.flush()
     with os.fdopen(os.dup(1), "w") as real_stdout:
         os.dup2(2, 1)

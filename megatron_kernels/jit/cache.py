@@ -81,7 +81,7 @@ class Entry:
         library = self.library(compiler)
         # The dynamic loader ignores what follows an ELF file, so the checksum travels inside it.
         sealed = code + self._seal(code)
-        # A whole library is never replaced: on NFS that would crash the nodes that have mapped it.
+        # Avoids replacing a whole library: on NFS that would crash the nodes that have mapped it.
         files.write_atomically(library, sealed, replace=False)
         if not self.is_whole(library):
             files.write_atomically(library, sealed)

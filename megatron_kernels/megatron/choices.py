@@ -113,7 +113,10 @@ def attention_kernel(job: Job) -> str | None:
 
 
 def _attention_problem(job: Job) -> Problem:
-    """Q, K and V are views of one projection. Any other call is tried when the model makes it."""
+    """Returns the job's usual attention call, with Q, K and V as views of one projection.
+
+    Any other call is tried when the model makes it.
+    """
     args, rate = job.args, job.args.attention_dropout * _drops_attention(job)
     ranks = args.tensor_model_parallel_size * job.option("ds_sequence_parallel_size", 1)
     groups = job.key_value_heads

@@ -23,7 +23,10 @@ _active = False
 
 
 class _ArgumentsRead(BaseException):
-    """No Exception, which the script might catch."""
+    """Stops the script, carrying its arguments.
+
+    It is no Exception, which the script might catch.
+    """
 
 
 def read_job(start_script: Callable[[], object]) -> Job:
@@ -37,7 +40,7 @@ def read_job(start_script: Callable[[], object]) -> Job:
 
 
 def check_script() -> None:
-    """Once the patches are installed: a script that they could not stop must not start."""
+    """Raises SettingError if this is a dry run that the installed patches could not stop."""
     if _active and (not patching.fork_on_path() or "build" in patching.record.off):
         raise SettingError(
             "--run needs a script in a Megatron-DeepSpeed checkout, and the `build` patch. "

@@ -32,7 +32,7 @@ def is_megatron_lm() -> bool:
 
 
 def is_bigscience() -> bool:
-    """Tells the two families apart, once the fork has imported its model."""
+    """Returns whether the fork is of BigScience's family. It must have imported its model."""
     return "megatron.mpu" in sys.modules
 
 
@@ -54,7 +54,7 @@ def name() -> str:
 
 
 def unknown_checkout() -> str | None:
-    """For a checkout that is no known fork: what was found, and what is done with it."""
+    """Returns a warning of what is done with a checkout that is no known fork, or else None."""
     if current() or is_megatron_lm():
         return None
     known = ", ".join(FORKS)

@@ -4,10 +4,11 @@ They need neither `run` nor `install()`. docs/megatron-lm.md shows their use.
 """
 
 import copy
+import dataclasses
 from typing import Any
 
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
-from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import (
     TransformerBlockSubmodules,
@@ -30,34 +31,28 @@ _OTHER_LAYERS = (
 _SWITCHES = ("bias_dropout_fusion", "masked_softmax_fusion")
 
 
-class _FirstNorm:
-    """Builds a layer's first norm. `--spec` has no other moment at which to see the config."""
+class _Attention:
+    """Builds core's SelfAttention. A spec that `--spec` names sees the config no sooner."""
 
-    def __new__(cls, config: Any, *args: Any, **kwargs: Any) -> Any:
+    def __new__(cls, config: Any, submodules: Any, *args: Any, **kwargs: Any) -> Any:
         for name in _OTHER_LAYERS:
             if getattr(config, name, None):
                 raise SettingError(
                     f"this spec is of a dense GPT layer, but the config sets {name}. Use core's "
                     "local spec, under `megatron-kernels run` or after `install()`"
                 )
-        return Norm(config, *args, **kwargs)
-
-
-class _HeadNorm:
-    """Builds the norm of Q or of K if the config asks for one."""
-
-    def __new__(cls, config: Any, *args: Any, **kwargs: Any) -> Any:
-        return Norm(config, *args, **kwargs) if config.qk_layernorm else IdentityOp()
+        if config.qk_layernorm:
+            submodules = dataclasses.replace(submodules, q_layernorm=Norm, k_layernorm=Norm)
+        return SelfAttention(config, submodules, *args, **kwargs)
 
 
 def _layer_spec() -> ModuleSpec:
     spec, provider = copy.deepcopy(get_gpt_layer_local_spec()), SpecProvider()
     layer = spec.submodules
-    layer.input_layernorm, layer.pre_mlp_layernorm = _FirstNorm, Norm
+    layer.input_layernorm = layer.pre_mlp_layernorm = Norm
     layer.self_attn_bda = layer.mlp_bda = provider.bias_dropout_add()
-    heads = layer.self_attention.submodules
-    heads.core_attention = provider.core_attention()
-    heads.q_layernorm = heads.k_layernorm = _HeadNorm
+    layer.self_attention.module = _Attention
+    layer.self_attention.submodules.core_attention = provider.core_attention()
     mlp = (
         layer.mlp.submodules
         if isinstance(layer.mlp, ModuleSpec)

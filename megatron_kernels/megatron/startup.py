@@ -23,7 +23,7 @@ def _print_unless_obsolete(*values: Any, **options: Any) -> None:
 
 
 def _plan_no_limits(initialize: ModuleType) -> list[Edit]:
-    """The fork would warn, or exit, over limits on the shape that no longer exist."""
+    """Keeps the fork from warning or exiting over shape limits that our softmax does not have."""
 
     def compile_dependencies(original: Callable[[], None]) -> None:
         args = vars(initialize.get_args())
@@ -78,7 +78,7 @@ def _initialize_core(theirs: Callable[..., None], *args: Any, **kwargs: Any) -> 
 
 
 def _warn_if_unknown(_: ModuleType) -> list[Edit]:
-    """It warns on import, since such a checkout may never reach the summary."""
+    """Warns of an unknown checkout on import, since it may never reach the summary."""
     if text := forks.unknown_checkout():
         patching.warn(text)
     return []

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from megatron_kernels.bench import svg
+from megatron_kernels.bench import plot
 from megatron_kernels.errors import MegatronKernelsError, SettingError
 from megatron_kernels.report import results, text
 from megatron_kernels.report.results import Report
@@ -17,7 +17,7 @@ DATA, PAGE, PLOT = "report.json", "report.md", "report.svg"
 
 @contextlib.contextmanager
 def opened(folder: Path) -> Iterator[Report]:
-    """The report that is there, or a new one. Until the block ends, no other run can open it."""
+    """Yields the folder's report, or a new one, and locks the folder against other runs."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(folder, os.O_RDONLY)
@@ -54,7 +54,7 @@ def save_data(folder: Path, report: Report) -> None:
 def save_all(folder: Path, report: Report) -> None:
     save_data(folder, report)
     _replace(folder / PAGE, text.markdown(report, PLOT))
-    _replace(folder / PLOT, svg.draw(report.measurements(), text.title(report)))
+    _replace(folder / PLOT, plot.draw(report.measurements(), text.title(report)).svg())
 
 
 def _replace(path: Path, content: str) -> None:

@@ -38,13 +38,18 @@ class MegatronLM:
                 (copy / "megatron").symlink_to(source / "megatron")
         if not (source / "pretrain_gpt.py").is_file():
             shutil.copy(_HERE / "pretrain_tiny.py", copy / "pretrain_gpt.py")
-        for script in ("observed.py", "cuda_on_cpu.py", "planting.py"):
+        for script in (
+            "observed.py",
+            "cuda_on_cpu.py",
+            "planting.py",
+            "mock_transformer_engine.py",
+        ):
             shutil.copy(_HERE / script, copy)
 
     def train(
         self, arguments="", *, options="", command="run", steps=6, ranks=1, status=0, **environment
     ):
-        """With `command=None`, nothing is installed but what builds the dataset helper."""
+        """With `command=None`, only the patches are applied without which it cannot start."""
         if ON_GPU and ranks > torch.cuda.device_count():
             pytest.skip(f"needs {ranks} GPUs")
         folder = Path(tempfile.mkdtemp(dir=self.scratch))
@@ -72,7 +77,8 @@ class MegatronLM:
 def _all_but_the_build():
     from megatron_kernels.megatron import NAMES
 
-    return ",".join(name for name in NAMES if name not in ("build", "dataset-helper", "launcher"))
+    needed = ("build", "dataset-helper", "launcher", "adam-resume")  # to start, and to load
+    return ",".join(name for name in NAMES if name not in needed)
 
 
 def run_script(name, source, *arguments):

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from megatron_kernels import ops
+from megatron_kernels import backends, ops
 from megatron_kernels.distributed.devices import accelerator_type
 
 
@@ -106,7 +106,6 @@ def record_logits(seen):
 
 def missed_by_build():
     """The kernels that this job loaded, and that `build --run` would not have built."""
-    from megatron_kernels import backends
     from megatron_kernels.cli import build
     from megatron_kernels.megatron.job import Job
 
@@ -116,6 +115,23 @@ def missed_by_build():
     targets = {target for _, target in backend._libraries} if args else ()
     built = {spec for target in targets for spec in build.of_run(job, backend, target)}
     return [spec.label for spec, _ in backend._libraries if spec not in built]
+
+
+def record_start_up_check(libraries):
+    """Fills the set with the kernels that are loaded once the start-up check has ended."""
+    from megatron_kernels.megatron import startup_check
+
+    original = startup_check.check
+
+    def check(job):
+        original(job)
+        libraries.update(loaded_kernels(backends.backend_for(job.device)))
+
+    startup_check.check = check
+
+
+def loaded_kernels(backend):
+    return {spec.label for spec, _ in backend._libraries}
 
 
 def leave_collectives_to_gloo():
@@ -140,9 +156,10 @@ if __name__ == "__main__":
         importlib.import_module("planting").plant(*error.split())
     # On a GPU, what `verify`'s first run leaves would crowd its second.
     print("parameters left:", sum(type(x) is torch.nn.Parameter for x in gc.get_objects()))
-    logits = set()
+    logits, checked = set(), set()
     if "OBSERVED_RELEASED" not in os.environ:
         record_logits(logits)
+        record_start_up_check(checked)
     socket.gethostname = lambda: "localhost"  # ezpz has the ranks meet at this name
     try:
         runpy.run_path(os.environ["OBSERVED_SCRIPT"], run_name="__main__")
@@ -154,4 +171,7 @@ if __name__ == "__main__":
     released = "OBSERVED_RELEASED" in os.environ
     missed = [] if released else missed_by_build()
     seen = {"launches": launches, "logits": sorted(logits), "missed by build": missed}
+    if checked:
+        backend = backends.backend_for(backends.default_device())
+        seen["unchecked"] = sorted(loaded_kernels(backend) - checked)
     record.write_text(json.dumps(seen))

@@ -6,6 +6,7 @@ import json
 import pytest
 import toolchains
 import torch
+from distributed import launching
 from forks.conftest import FORKS
 from forks.megatron_lm import FASTEST, LLAMA, MegatronLM
 from forks.training import assert_follows
@@ -19,7 +20,7 @@ everywhere = pytest.mark.parametrize("source", SOURCES)
 TENSOR = "--tensor-model-parallel-size=2"
 PIPELINE = "--pipeline-model-parallel-size=2"
 SHARDED = "--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather"
-LLAMA_KERNELS = {"norm_backward", "activation_backward", "dropout_add_backward", "rotary"}
+LLAMA_KERNELS = {"norm_backward", "activation_backward", "dropout_add_forward", "rotary"}
 
 
 @pytest.fixture(scope="session")
@@ -45,6 +46,7 @@ def test_gpt_starts_with_its_default_flags_and_follows_the_run_without_us(lm, so
     assert ours.kernels >= {f"{name}_backward" for name in names}
     assert ours.summary("fused") == ["softmax", "norm", "bias-gelu", "dropout-add", "cross-entropy"]
     assert "megatron-kernels: " not in ours.errors
+    assert ours.ranks[0]["unchecked"] == []
     assert not any(rank["launches"] for rank in theirs.ranks)
 
 
@@ -60,7 +62,7 @@ def test_llama_in_fp32_follows_the_run_without_us(lm, source, ranks, layout):
     assert {"sdpa", "linear-cross-entropy"} <= {*ours.summary("fused")}
     assert not any(name.startswith("softmax") for name in ours.kernels)
     assert "runs without" not in ours.output
-    assert not any(rank["logits"] for rank in ours.ranks)
+    assert not any(rank["logits"] or rank["unchecked"] for rank in ours.ranks)
 
 
 @everywhere
@@ -149,4 +151,35 @@ def test_the_layer_spec_is_taken_by_name(lm, source):
     ours = lm(source).train(f"{model} --spec megatron_kernels.megatron.spec layer_spec")
     assert_follows(ours, lm(source).train(model, command=None), "fp32")
     assert "sdpa" in ours.summary("fused")
+    assert ours.ranks[0]["unchecked"] == []
     assert ours.kernels >= LLAMA_KERNELS
+
+
+def test_transformer_engines_modules_are_left_alone_and_named(lm):
+    spec = "--spec mock_transformer_engine layer_spec"
+    ours = lm("package").train(spec)
+    assert "Transformer Engine's modules are left alone" in ours.summary("note")
+    assert "softmax: the attention is Transformer Engine's" in ours.summary("not used")
+    assert "softmax_forward" not in ours.kernels
+    refused = lm("package").train(spec, options="--attention=sdpa", status=2)
+    assert "the attention is Transformer Engine's" in " ".join(refused.errors.split())
+
+
+@everywhere
+def test_an_apex_without_its_extensions_does_not_stop_a_llama(lm, source, tmp_path):
+    unbuilt = "class {}:\n    def __init__(self, *_, **__): raise RuntimeError('not built')\n"
+    norms = ("FusedLayerNorm", "FusedLayerNormAffineFunction")
+    files = {
+        "__init__.py": "from . import optimizers, normalization, multi_tensor_apply",
+        "optimizers.py": "".join(map(unbuilt.format, ("FusedAdam", "FusedSGD"))),
+        "multi_tensor_apply.py": "multi_tensor_applier = None",
+        "normalization/__init__.py": "from .fused_layer_norm import *",
+        "normalization/fused_layer_norm.py": "".join(map(unbuilt.format, norms)),
+    }
+    for name, text in files.items():
+        (tmp_path / "apex" / name).parent.mkdir(exist_ok=True)
+        (tmp_path / "apex" / name).write_text(text)
+    model = f"{LLAMA} --use-distributed-optimizer"
+    ours = lm(source).train(model, PYTHONPATH=f"{launching.ROOT}:{tmp_path}")
+    assert "apex" in ours.summary("fixes")
+    assert_follows(ours, lm(source).train(model, command=None), "fp32")

@@ -87,7 +87,7 @@ def check_spec(mask=None, fuses_attention=True, **options):
     assert layout(ours, metadata) == layout(theirs, metadata)
     (results, kernels), (expected, none) = step(ours, mask), step(theirs, mask)
     assert_same(results, expected)
-    assert kernels >= {"norm_backward", "activation_backward", "dropout_add_backward"}
+    assert kernels >= {"norm_backward", "activation_backward", "dropout_add_forward"}
     assert (("sdpa" in kernels), none) == (fuses_attention, set())
 
 

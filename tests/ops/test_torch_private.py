@@ -1,4 +1,4 @@
-"""torch's private names are in one file, and the package does without them."""
+"""The private names of torch that the ops use are in one file, and the ops can do without them."""
 
 import ast
 import subprocess

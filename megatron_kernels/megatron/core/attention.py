@@ -60,7 +60,7 @@ def _check_attention(module: ModuleType) -> list[Edit]:
 
 
 def check_without_patching() -> None:
-    """For our specs, which ask for fused attention: checks the code that their modules skip."""
+    """Switches sdpa on for our specs, and checks the code that their modules skip."""
     record.enabled.add("sdpa")
     record.off -= {"sdpa"} - record.disabled
     checks = [Patch(name, MODULE, _check_attention, where="core") for name in NAMES]
@@ -72,7 +72,7 @@ def check_without_patching() -> None:
 
 
 def _plan(backends: ModuleType) -> list[Edit]:
-    """Every local spec that core builds then comes from our provider."""
+    """Replaces core's LocalSpecProvider, so that every local spec comes from our provider."""
     _check_attention(sys.modules[MODULE])
     from megatron_kernels.megatron.core.provider import SpecProvider
 

@@ -24,6 +24,8 @@ _NEEDS_LOGITS = (
     "config_logger_dir",
     "batch_invariant_mode",
 )
+_FUSED_LOSS = "fused_vocab_parallel_cross_entropy"
+_LOSSES = ("vocab_parallel_cross_entropy", "unfused_cross_entropy", _FUSED_LOSS)
 _SPECIAL_CALLS = ("inference_context", "runtime_gather_output", "output_processor")
 
 
@@ -88,16 +90,14 @@ def _has_our_loss(model: Any) -> bool:
     if chosen := model.__dict__.get("vocab_parallel_cross_entropy"):  # from core 0.20 on
         function = chosen
     elif model.config.cross_entropy_loss_fusion:
-        function = names[f"{_FUSED_LOSSES.get(model.config.cross_entropy_fusion_impl)}"]
+        if model.config.cross_entropy_fusion_impl != "native":
+            return False
+        function = names[_FUSED_LOSS]
     else:
         function = names["tensor_parallel"].vocab_parallel_cross_entropy
-    source = inspect.unwrap(function) if function else None
+    source = inspect.unwrap(function)
     where = getattr(source, "__module__", ""), getattr(source, "__name__", "")
     return where[1] in _LOSSES and originals.is_original(function, *where)
-
-
-_FUSED_LOSSES = {"native": "fused_vocab_parallel_cross_entropy", "te": "te_parallel_cross_entropy"}
-_LOSSES = ("vocab_parallel_cross_entropy", "unfused_cross_entropy", _FUSED_LOSSES["native"])
 
 
 def _plan(gpt: ModuleType) -> list[Edit]:

@@ -32,7 +32,10 @@ _NOT_COVERED = {
 
 @dataclasses.dataclass(frozen=True)
 class CoreJob(Job):
-    """Its `args` have the model's config on top, since a script may have changed that."""
+    """A job of Megatron-LM.
+
+    The model's config overrides its `args`, since a script may have changed that config.
+    """
 
     modules: Sequence[torch.nn.Module] = ()
 
@@ -107,7 +110,10 @@ def _foreign(module: torch.nn.Module, role: str) -> str:
 
 
 def _attention_obstacle(job: Any) -> str | None:
-    """Layers that we cannot serve are named after the first step, unless that is all of them."""
+    """Returns why we can serve none of the attention layers, or None if we can serve some.
+
+    Single layers that we cannot serve are named after the first step.
+    """
     reasons = [
         attention.obstacle(module) if _is_ours(module) else _foreign(module, "attention")
         for module in job.children("core_attention")
@@ -218,7 +224,10 @@ def _norm_calls(job: Any, phase: Phase) -> Calls:
 
 
 def _activation_calls(job: Any, phase: Phase) -> Calls:
-    """Core's fusion has GELU's tanh form and the bias. The provider's activation has neither."""
+    """Yields the job's call of its activation.
+
+    Core's fusion has GELU's tanh form and the bias. The provider's activation has neither.
+    """
     is_providers = _has_our_activation(job)
     width = phase.share(job.args.ffn_hidden_size) * (2 if job.glu else 1)
     terms = phase.rows(width), None if is_providers else phase.bias(width)

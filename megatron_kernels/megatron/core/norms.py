@@ -35,7 +35,10 @@ class RMSNorm(mk.nn.RMSNorm):
 def _normalize(
     norm: Any, x: Tensor, ours: Callable[..., Tensor], torchs: Callable[..., Tensor], *bias: Tensor
 ) -> Tensor:
-    """The result has the weight's dtype, which the next product needs after an fp32 residual."""
+    """Applies a norm with our kernel, or with torch's if the `norm` patch is off.
+
+    The result has the weight's dtype, which the next product needs after an fp32 residual.
+    """
     weight, shape = norm.weight, norm.normalized_shape
     if "norm" in record.off:
         terms = (each.to(x.dtype) for each in (weight + 1 if norm.zero_centered else weight, *bias))
@@ -75,7 +78,10 @@ def _plan(module: ModuleType) -> list[Edit]:
 
 
 def _plan_last_norm(block: ModuleType) -> list[Edit]:
-    """Where apex is installed, core ends every model with a class that has no RMSNorm."""
+    """Lets a model end in RMSNorm where apex is installed.
+
+    Core would pick a class that lacks it.
+    """
     theirs = block.LayerNormImpl
     if theirs.__name__ != "FusedLayerNorm":
         return []

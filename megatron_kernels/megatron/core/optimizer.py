@@ -1,4 +1,4 @@
-"""The step of megatron-core's optimizer where it has no apex: fused Adam, and clipping."""
+"""megatron-core's optimizer where it has no apex: fused Adam, clipping, and resuming."""
 
 from collections.abc import Callable
 from types import ModuleType
@@ -11,6 +11,7 @@ from megatron_kernels.megatron.patching import Edit, Patch
 from megatron_kernels.megatron.stand_ins import apex
 
 NAME = "optimizer"
+_TORCHS = (torch.optim.Adam, torch.optim.AdamW)
 _LARGEST = 2**31 - 1  # elements; up to torch 2.8, the fused kernel overruns a larger tensor
 
 
@@ -46,7 +47,10 @@ def _can_be_fused(group: dict[str, Any]) -> bool:
 def _move_step_counts(
     optimizer: torch.optim.Optimizer, group: dict[str, Any], device: torch.device
 ) -> None:
-    """The fused kernel wants them on the device, and core wants them on the host."""
+    """Moves a group's step counts to `device`.
+
+    The fused kernel wants them on the GPU, and core wants them on the host.
+    """
     states = [state for p in group["params"] if "step" in (state := optimizer.state.get(p, {}))]
     if states:
         counts = torch.stack([state["step"] for state in states]).to(device)
@@ -56,7 +60,7 @@ def _move_step_counts(
 
 def _initialize(theirs: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
     theirs(self, *args, **kwargs)
-    if type(self.optimizer) in (torch.optim.Adam, torch.optim.AdamW):
+    if type(self.optimizer) in _TORCHS:
         FusedSteps(self.optimizer)
 
 
@@ -65,7 +69,7 @@ def _plan_adam(module: ModuleType) -> list[Edit]:
 
 
 def _plan_clipping(utilities: ModuleType) -> list[Edit]:
-    """Core's own versions wait for the device once for every tensor."""
+    """Replaces core's norm and scaling of gradients, which wait for the device for every tensor."""
     patching.expect_known(utilities, "local_multi_tensor_l2_norm", "local_multi_tensor_scale")
 
     def scale(chunk: int, flag: Any, lists: Any, factor: float) -> None:
@@ -77,7 +81,35 @@ def _plan_clipping(utilities: ModuleType) -> list[Edit]:
     ]
 
 
+def _state_dict(theirs: Callable[..., Any], self: Any) -> Any:
+    """Gives a new Adam its empty state. Core asks for that before it loads, and else crashes."""
+    adam = self.optimizer
+    if type(adam) in _TORCHS and not adam.state:
+        for weight in (weight for group in adam.param_groups for weight in group["params"]):
+            moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+            adam.state[weight] = {"step": torch.tensor(0.0), **moments}
+    return theirs(self)
+
+
+def _load_state_dict(theirs: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+    """Gives each weight a step count of its own. Core's shared one would grow once for each."""
+    theirs(self, *args, **kwargs)
+    if type(self.optimizer) in _TORCHS:
+        for state in self.optimizer.state.values():
+            state["step"] = state["step"].clone()
+
+
+def _plan_resume(module: ModuleType) -> list[Edit]:
+    if module.HAVE_APEX_OR_TE:
+        return []
+    return [
+        patching.wrap(module.DistributedOptimizer, "state_dict", _state_dict),
+        patching.wrap(module.DistributedOptimizer, "load_state_dict", _load_state_dict),
+    ]
+
+
 PATCHES = (
+    Patch("adam-resume", "megatron.core.optimizer.distrib_optimizer", _plan_resume, where="core"),
     Patch(NAME, "megatron.core.optimizer.optimizer", _plan_adam, where="core"),
     Patch(NAME, "megatron.core.utils", _plan_clipping, where="core"),
 )

@@ -24,7 +24,10 @@ def _has_transformer_engine() -> bool:
 
 
 def _parse_args(theirs: Callable[..., Any], provider: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """Changes only defaults that could not start, so a flag that the user gives still holds."""
+    """Parses the arguments with defaults that need no apex or Transformer Engine, if missing.
+
+    A flag that the user gives still holds.
+    """
     provider = kwargs.pop("extra_args_provider", provider)
 
     def with_defaults(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -52,7 +55,7 @@ def _plan_dataset_helper(utilities: ModuleType) -> list[Edit]:
 
 
 def _plan_no_limits(initialize: ModuleType) -> list[Edit]:
-    """It would warn of limits on the softmax's shape that no longer exist."""
+    """Silences Megatron-LM's warning of limits on the softmax's shape, which our kernel lacks."""
 
     def warn(theirs: Callable[..., None], message: str, *args: Any, **kwargs: Any) -> None:
         if startup.OBSOLETE_WARNING not in message.lower():

@@ -44,7 +44,10 @@ _BUILT_ON_OTHERS = ("linear-cross-entropy", "half-logits", "attention-dropout", 
 
 
 def verify(start: Callable[[], object], script: Path, steps: int, in_fp32: bool = True) -> Report:
-    """`start` installs the patches and runs `script`. Every rank calls this and gets the report."""
+    """Trains with and without the kernels, and returns the comparison on every rank.
+
+    `start` installs the patches and runs `script`. Every rank must call this.
+    """
     os.environ["WANDB_MODE"] = "disabled"
     megatron.install(disable=[startup_check.NAME])  # which would end the run with no comparison
     with ExitStack() as cleanup:
@@ -71,7 +74,10 @@ class _Judge:
         self._notes: list[str] = []
 
     def _train(self, without: Sequence[str], like: Training | None = None) -> Training:
-        """With `like`, it takes that run's first step in fp32."""
+        """Runs the script anew without these patches.
+
+        With `like`, it repeats that run's first step in fp32.
+        """
         training.forget_fork(self._script)
         record.disabled = self._disabled - {startup_check.NAME}
         megatron.install(disable=[*without, startup_check.NAME])
@@ -98,7 +104,7 @@ class _Judge:
             )
 
     def _find_truth(self) -> str | None:
-        """Returns why there is no fp32 run, or None."""
+        """Makes the fp32 run. Returns why it cannot serve as the reference, or None if it can."""
         too_large = f"it would not fit in memory. {_SHRINK}"
         # A rank that ran out of memory alone would leave the others waiting.
         if any(_gather(2 * self._unfused.peak_gib > self._unfused.memory_gib)):
@@ -123,7 +129,10 @@ class _Judge:
         return dataclasses.replace(report, failures=failures, notes=notes)
 
     def _formula_failures(self, truth: Training, without: Sequence[str]) -> list[str]:
-        """The noise of 16 bits can hide an edit that a trusted patch drops, such as a z-loss."""
+        """Compares the trusted patches' formulas with the user's code in fp32; returns failures.
+
+        The noise of 16 bits can hide an edit that a trusted patch drops, such as a z-loss.
+        """
         with backends.use_backend("torch"):
             ours = self._train(without, like=self._unfused)
         theirs = dataclasses.replace(truth, losses=truth.losses[:1], weight_sums=ours.weight_sums)

@@ -53,7 +53,10 @@ class Sandbox:
         self.attention_dropout = self.hidden_dropout = 0.0  # as the user gave them
 
     def change(self, args: Namespace, *, fused: bool, in_fp32: bool = False) -> None:
-        """Right after they are parsed, since the fork acts on some while it checks them."""
+        """Edits the arguments for one run, so that it is repeatable and writes nothing.
+
+        Call it right after they are parsed, since the fork acts on some while it checks them.
+        """
         given = vars(args)
         folders = (given.get(name) for name in ("save", "load", "tensorboard_dir"))
         self._protected = [Path(folder).resolve() for folder in folders if folder]
@@ -81,7 +84,10 @@ class Sandbox:
         return str(copy)
 
     def move_index_cache(self, args: Namespace) -> None:
-        """argonne-lcf's scripts keep the data's index with the checkpoints. A collective."""
+        """Moves --data-cache-path to a scratch folder if it lies among the user's outputs.
+
+        argonne-lcf's scripts keep the data's index with the checkpoints. Every rank must call this.
+        """
         cache = getattr(args, "data_cache_path", None)
         if not cache or not any(map(Path(cache).resolve().is_relative_to, self._protected)):
             return

@@ -23,7 +23,7 @@ _KEPT = 10  # of the parameters
 
 @dataclasses.dataclass(frozen=True)
 class Bounds:
-    """All are relative."""
+    """The relative differences that are allowed between two runs."""
 
     loss: float
     difference: float
@@ -73,7 +73,7 @@ class Cost:
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """Of one rank, or of the job."""
+    """The result of comparing the runs, for one rank or for the whole job."""
 
     device: str
     backend: str
@@ -150,7 +150,10 @@ def compare(
 
 
 def is_same_model(unfused: Training, truth: Training) -> bool:
-    """An fp32 run of another batch or another function would let any error pass."""
+    """Returns whether the fp32 run is near enough to the unfused one to be its reference.
+
+    An fp32 run of another batch or another function would let any error pass.
+    """
     loss = Pair.of(truth.losses[0], unfused.losses[0])
     errors = [gap.difference for gap in _gaps(unfused, _scaled_like(unfused, truth)).values()]
     has_loss = loss is None or loss.difference <= Bounds.of(unfused.dtype).loss
@@ -200,7 +203,7 @@ def _parameters(
 
 
 def _worst(parameters: Sequence[Parameter]) -> list[Parameter]:
-    """Each name once, on the rank where it is worst."""
+    """Returns the parameters that are furthest off, each once, from the rank where it is worst."""
     worst: dict[str, Parameter] = {}
     for each in sorted(parameters, key=lambda each: -each.share_of_bound):
         worst.setdefault(each.name, each)

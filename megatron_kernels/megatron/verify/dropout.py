@@ -72,7 +72,10 @@ def _of_softmax(
 def _of_attention(
     op: Op, verdict: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, rate: float, *rest: Any
 ) -> Probe:
-    """With the identity for V, the result is the probabilities."""
+    """Returns the probe of an attention call.
+
+    With the identity for V, its result is the probabilities.
+    """
     length, (mask, slopes) = min(len(q), q.shape[-1]), rest or (None, None)
     identity = torch.eye(length, v.shape[-1]).to(v)[:, None, None].repeat(1, *v.shape[1:3], 1)
     call = partial(op, verdict, 0 * q[:length], 0 * k[:length], identity, scale)
@@ -132,7 +135,7 @@ def _describe(rate: float, factors: Tensor, dtype: torch.dtype) -> Drop:
 
 
 def failures(fused: Sequence[list[Drop]], unfused: Sequence[list[Drop]]) -> list[str]:
-    """Each argument has the calls of every rank."""
+    """Returns how the two runs' dropout differs. Each argument has the calls of every rank."""
 
     def rates(ranks: Sequence[list[Drop]]) -> list[list[float]]:
         return [[drop.rate for drop in rank] for rank in ranks]

@@ -14,7 +14,10 @@ _LEAST_ROWS = 32
 
 
 def sample(tensor: Tensor) -> Tensor:
-    """Whole rows. Their spacing is odd, so that it does not keep step with the heads."""
+    """Returns evenly spaced rows of a tensor, in fp32.
+
+    The spacing is odd, so that it does not keep step with the heads.
+    """
     rows = tensor.detach().reshape(-1, tensor.shape[-1]) if tensor.dim() else tensor.reshape(1, 1)
     spacing = min(math.ceil(rows.numel() / _SAMPLE), len(rows) // _LEAST_ROWS) | 1
     return rows[::spacing].to(torch.float32, copy=True)
@@ -22,7 +25,7 @@ def sample(tensor: Tensor) -> Tensor:
 
 @contextlib.contextmanager
 def collected(parameters: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
-    """This rank's gradients, summed over the micro-batches.
+    """Collects samples of this rank's gradients, summed over the micro-batches.
 
     They are taken from autograd, before an optimizer reduces, shards, scales or frees them.
     """
@@ -43,7 +46,10 @@ def collected(parameters: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
 
 @contextlib.contextmanager
 def given_to(optimizer: Any, parameters: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
-    """The gradients at the step of megatron-core's optimizer. Autograd sees only dummies there."""
+    """Collects samples of the gradients at the step of megatron-core's optimizer.
+
+    Autograd sees only dummies there.
+    """
     samples: dict[str, Tensor] = {}
     step = optimizer.step
 
@@ -70,7 +76,9 @@ class Gap(NamedTuple):
 
 
 def gap(ours: Tensor, theirs: Tensor) -> Gap:
-    """Rounding errors have random signs: they add to `difference` but cancel in `scale`.
+    """Measures how far one gradient is from another, in total and in scale.
+
+    Rounding errors have random signs: they add to `difference` but cancel in `scale`.
 
     An error in a formula seldom cancels, so `scale` shows one that the noise of 16 bits hides.
     It is the worse of the whole tensor's and the median row's, since one weight holds the rows

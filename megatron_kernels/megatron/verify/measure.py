@@ -14,7 +14,7 @@ from megatron_kernels.megatron import forks
 
 
 class Meter:
-    """Steps go through `time`. The first `warm_up` count towards neither time nor memory."""
+    """Measures the time and peak memory of the steps given to `time`, after the first `warm_up`."""
 
     def __init__(self, warm_up: int) -> None:
         self.device = backends.default_device()
@@ -42,7 +42,7 @@ class Meter:
 
     @property
     def peak_gib(self) -> float:
-        """Of torch's tensors on a GPU. On a CPU, of the whole process since it started."""
+        """The peak memory of torch's tensors on a GPU or, on a CPU, of the whole process."""
         if self._gpu:
             return self._gpu.max_memory_allocated() / 2**30
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
@@ -59,13 +59,19 @@ class Meter:
 
 
 def loss_of(outcome: Any) -> float | None:
-    """From what the fork's train_step returns. Only the last pipeline stage need know it."""
+    """Returns the loss in the result of train_step, or None.
+
+    Only the last pipeline stage need know it.
+    """
     losses = list(outcome[0].values())
     return float(losses[0].detach()) if losses else None
 
 
 def gradient_norm_of(outcome: Any, model: Any) -> float | None:
-    """As the optimizer found it. For a model that is no pipeline, only DeepSpeed's engine tells."""
+    """Returns the gradient norm that the optimizer found in a step, or None.
+
+    For a model that is no pipeline, only DeepSpeed's engine tells.
+    """
     norm = outcome[2 if forks.fork_on_path() else 5]
     if norm is None and hasattr(model, "get_global_grad_norm"):
         norm = model.get_global_grad_norm()

@@ -59,7 +59,10 @@ def train(
     fused: bool,
     in_fp32_like: Training | None = None,
 ) -> Training:
-    """`start` runs the script. `in_fp32_like` is a run whose weights and batch this one takes."""
+    """Runs the script through `start` for some steps, and returns what this rank saw.
+
+    `in_fp32_like` is a run whose weights and batch this one takes.
+    """
     watcher, examine = _Watcher(steps, sandbox, fused, in_fp32_like), sdpa.examine
     # The script's own imports set the moment: it may prepare the process before them.
     finder = importing.Finder()
@@ -91,7 +94,7 @@ def train(
 
 
 def _release(model: Any) -> None:
-    """DeepSpeed would keep the model and its optimizer in memory through the second run."""
+    """Frees a model and its optimizer, which DeepSpeed would keep through the second run."""
     parameters = list(model.parameters())
     if hasattr(model, "destroy"):
         model.destroy()
@@ -107,7 +110,7 @@ def _release(model: Any) -> None:
 
 
 def forget_fork(script: Path) -> None:
-    """So that the next `import megatron` runs anew, and gets only the patches that are on then."""
+    """Unloads the fork, so that the next `import megatron` gets only the patches on by then."""
     checkouts = (f.parent for f in forks.folders() if not f.parent.name.endswith("-packages"))
     roots = {script.resolve().parent, *checkouts}
     for name, module in list(sys.modules.items()):
@@ -126,7 +129,10 @@ def forget_fork(script: Path) -> None:
 
 
 def _is_python_under(roots: set[Path], name: str, module: ModuleType | None) -> bool:
-    """The fork, and the script's neighbours; not a virtual environment that lies beside them."""
+    """Returns whether a module is Python code of the fork, or lies beside the script.
+
+    A virtual environment that lies beside them does not count.
+    """
     package = name.partition(".")[0]
     spec = getattr(module, "__dict__", {}).get("__spec__")
     if package in ("megatron_kernels", "__main__") or spec is None:
