@@ -83,9 +83,7 @@ def _of_workloads(args: argparse.Namespace, backend: Backend, target: Target) ->
 
 def _read_run(args: argparse.Namespace) -> Job:
     if args.ops or args.dtype or args.width or args.kernel:
-        raise SettingError(
-            "--run chooses the kernels itself; leave out --ops, --dtype, --width and --kernel"
-        )
+        raise SettingError("--run chooses the kernels; leave out --ops, --dtype, --width, --kernel")
     job = command_parser("run").parse_args(args.run)
     job.disable.append("launcher")  # no other rank will come
     with contextlib.redirect_stdout(sys.stderr):
