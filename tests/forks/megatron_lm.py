@@ -38,13 +38,8 @@ class MegatronLM:
                 (copy / "megatron").symlink_to(source / "megatron")
         if not (source / "pretrain_gpt.py").is_file():
             shutil.copy(_HERE / "pretrain_tiny.py", copy / "pretrain_gpt.py")
-        for script in (
-            "observed.py",
-            "cuda_on_cpu.py",
-            "planting.py",
-            "mock_transformer_engine.py",
-        ):
-            shutil.copy(_HERE / script, copy)
+        for script in ("observed", "cuda_on_cpu", "planting", "mock_transformer_engine"):
+            shutil.copy(_HERE / f"{script}.py", copy)
 
     def train(
         self, arguments="", *, options="", command="run", steps=6, ranks=1, status=0, **environment

@@ -91,12 +91,19 @@ def _state_dict(theirs: Callable[..., Any], self: Any) -> Any:
     return theirs(self)
 
 
-def _load_state_dict(theirs: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
-    """Gives each weight a step count of its own. Core's shared one would grow once for each."""
-    theirs(self, *args, **kwargs)
-    if type(self.optimizer) in _TORCHS:
+def _load_state_dict(theirs: Callable[..., None], self: Any, state_dict: Any) -> None:
+    """Gives each weight the saved step count, in a tensor of its own.
+
+    Core shares one tensor, which Adam would advance once for each weight. Some versions then
+    overwrite it with the count from before the load, so that bias correction starts anew.
+    """
+    groups = state_dict.get("optimizer", {}).get("param_groups", ())
+    saved = {group["step"] for group in groups if "step" in group}
+    theirs(self, state_dict)
+    if type(self.optimizer) in _TORCHS and saved:
+        (count,) = saved  # core has checked that there is only one
         for state in self.optimizer.state.values():
-            state["step"] = state["step"].clone()
+            state["step"] = torch.tensor(float(count))
 
 
 def _plan_resume(module: ModuleType) -> list[Edit]:
