@@ -1,4 +1,4 @@
-"""Fused training kernels for Megatron-DeepSpeed.
+"""Fused training kernels for Megatron-LM and Megatron-DeepSpeed.
 
 Importing this package touches no device, compiles nothing and patches nothing.
 """
