@@ -50,6 +50,7 @@ _ANSWERS = {
     },
     **dict.fromkeys(("Stream", "Event", "current_stream", "default_stream"), MagicMock()),
     **{f"{kind}Tensor": getattr(torch, f"{kind}Tensor") for kind in ("Half", "BFloat16", "Float")},
+    "mem_get_info": lambda *_: (2**36, 2**36),
     "is_available": lambda: True,
     "is_current_stream_capturing": lambda: False,
     "device_count": lambda: int(os.environ.get("WORLD_SIZE", 1)),

@@ -38,7 +38,7 @@ def lm(tmp_path_factory):
     return prepare
 
 
-@pytest.mark.parametrize("source", [*SOURCES, pytest.param("ROCm", marks=pytest.mark.fork)])
+@everywhere
 def test_gpt_starts_with_its_default_flags_and_follows_the_run_without_us(lm, source):
     ours, theirs = lm(source).train("--bf16"), lm(source).train("--bf16", command=None)
     assert_follows(ours, theirs)
@@ -183,3 +183,11 @@ def test_an_apex_without_its_extensions_does_not_stop_a_llama(lm, source, tmp_pa
     ours = lm(source).train(model, PYTHONPATH=f"{launching.ROOT}:{tmp_path}")
     assert "apex" in ours.summary("fixes")
     assert_follows(ours, lm(source).train(model, command=None), "fp32")
+
+
+@pytest.mark.fork
+def test_rocms_fork_of_an_older_core_gets_the_fusions_whose_code_is_known(lm):
+    ours = lm("ROCm").train("--bf16 --no-persist-layer-norm")
+    assert_follows(ours, lm("ROCm").train("--bf16", command=None))
+    assert ours.summary("fused") == ["softmax", "bias-gelu", "dropout-add"]
+    assert ours.kernels >= {"softmax_backward", "activation_backward", "dropout_add_backward"}
