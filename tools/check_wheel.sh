@@ -3,8 +3,8 @@
 #
 #   tools/check_wheel.sh [wheel] [sdist] [git]      (default: wheel)
 #
-# wheel and sdist are made from the working tree, and git installs the last commit. torch, ninja
-# and build come from the environment of $PYTHON (default: python), which is left as it is.
+# wheel and sdist are made from the working tree, and git installs the last commit. torch, ninja,
+# build and twine come from the environment of $PYTHON (default: python), which is left as it is.
 set -euo pipefail
 
 python=$("${PYTHON:-python}" -c 'import sys; print(sys.executable)')
@@ -25,6 +25,7 @@ build_distributions() {
   git -C "$checkout" ls-files -z --cached --others --exclude-standard |
     tar -C "$checkout" --null --files-from=- --ignore-failed-read -c | tar -C tree -x
   "$python" -m build --outdir dist tree > build.log 2>&1 || { cat build.log; die "build failed"; }
+  "$python" -m twine check --strict dist/*
 }
 
 for kind in "${@:-wheel}"; do
