@@ -20,7 +20,7 @@ SUB_GROUP = "MEGATRON_KERNELS_SUB_GROUP"
 TIMEOUT = "MEGATRON_KERNELS_TIMEOUT"
 TOOLCHAINS = "MEGATRON_KERNELS_TOOLCHAINS"
 
-# What `info` shows and docs/settings.md describes: our variables, then other tools'.
+# What `info` shows and docs/reference.md describes: our variables, then other tools'.
 NAMES = (
     *(BACKEND, CACHE, DEBUG, NO_JIT, SANITIZE, SUB_GROUP, TIMEOUT, TOOLCHAINS),
     *("MEGATRON_KERNELS_DISABLE", "MEGATRON_KERNELS_ENABLE", "MEGATRON_KERNELS_TRUST"),

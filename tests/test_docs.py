@@ -41,6 +41,13 @@ def test_the_commands_parse(page):
         assert not unknown
 
 
+@pytest.mark.parametrize("command", COMMANDS)
+def test_the_reference_lists_every_option(command):
+    manual = (ROOT / "docs/reference.md").read_text()
+    options = set(command_parser(command)._option_string_actions) - {"-h", "--help"}
+    assert [name for name in options if not re.search(rf"`{name}[` ]", manual)] == []
+
+
 @every_page
 def test_the_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):

@@ -1,4 +1,4 @@
-"""All knowledge of Megatron's forks and apex. docs/megatron.md says how to add to it."""
+"""All knowledge of Megatron's forks and apex. docs/architecture.md says how to add to it."""
 
 import sys
 from collections.abc import Iterable

@@ -96,5 +96,5 @@ def test_the_cache_folder(monkeypatch, name, typed, folder):
 
 
 def test_every_setting_is_in_the_manual():
-    manual = (Path(__file__).parents[2] / "docs/settings.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference.md").read_text()
     assert [name for name in settings.NAMES if f"`{name}`" not in manual] == []

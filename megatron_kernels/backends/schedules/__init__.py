@@ -2,6 +2,11 @@
 
 The tables are finite, so `build` can cover them, and a changing sequence length compiles once for
 each entry at most. Every vendor names every table itself.
+
+Odd causal rows next to a power of two take five vectors a thread, which halves a row's warps. Up to
+1024 keys, several rows of a softmax with dropout (on AMD, also with no mask) share a warp, and with
+it the instructions that each row needs once. On wide rows, the column sums of a norm's backward
+move to shared memory where they would spill.
 """
 
 import itertools

@@ -1,4 +1,4 @@
-"""The schedules for AMD GPUs. docs/kernels.md says where they come from."""
+"""The schedules for AMD GPUs. They fit the registers and 64 KiB of LDS, and are not tuned."""
 
 from megatron_kernels.backends.schedules.common import (
     RAGGED,
@@ -69,6 +69,7 @@ _ROWS_WITH_SUMS = Table(
 )
 
 # Left alone, clang 22 gives each of these one or two registers too many for this many waves.
+# A launch bound alone makes three spill, hence `opaque()` in softmax.h and vector.h.
 GFX90A_WAVES = {
     "softmax_forward-bf16-dropout-resident16x4": 32,
     "softmax_forward-bf16-dropout-resident32x4": 32,

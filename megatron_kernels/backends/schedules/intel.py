@@ -1,4 +1,4 @@
-"""The schedules for Intel GPUs. docs/kernels.md says where they come from.
+"""The schedules for Intel GPUs. They fit the registers and local memory, and are not tuned.
 
 A work-item has 128 registers in a sub-group of 16, whatever the size of its work-group.
 """

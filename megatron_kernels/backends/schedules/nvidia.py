@@ -1,4 +1,8 @@
-"""The schedules for NVIDIA GPUs. docs/kernels.md says where they come from.
+"""The schedules for NVIDIA GPUs.
+
+For plain softmax and the norms, the shapes at the powers of two up to 16384 were the fastest for
+simpler kernels of the same design on an H100. Masked softmax at 16384 keys takes 512x4 and not
+1024x2, because two such blocks fit on a multiprocessor. The rest only fit the registers.
 
 A register budget keeps enough blocks on a multiprocessor. tools/kernel_resources.py checks that
 the compiler meets it without a spill.

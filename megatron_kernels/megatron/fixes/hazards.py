@@ -88,7 +88,7 @@ def _unconvertible_checkpoint(job: Job) -> str | None:
     if job.option("embed_layernorm") and job.option("deepspeed") and job.option("save"):
         return (
             "the fork's deepspeed_to_megatron.py will fail on these checkpoints, because of "
-            "--embed-layernorm. They do resume; docs/forks.md has the repair"
+            "--embed-layernorm. They do resume; docs/train.md has the repair"
         )
     return None
 
