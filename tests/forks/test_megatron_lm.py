@@ -106,7 +106,14 @@ def test_verify_names_a_fusion_that_is_wrong(lm):
 
 
 @everywhere
-@pytest.mark.parametrize("optimizer", ["", "--use-distributed-optimizer"])
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        "",
+        "--use-distributed-optimizer",
+        pytest.param("--use-distributed-optimizer --ckpt-format=torch", marks=pytest.mark.fork),
+    ],
+)
 def test_a_checkpoint_resumes_with_and_without_us(lm, source, optimizer, tmp_path):
     train = functools.partial(lm(source).train, options=FASTEST)
     model = f"{LLAMA} --bf16 {optimizer} --save-interval=1000"

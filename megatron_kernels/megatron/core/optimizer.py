@@ -106,13 +106,38 @@ def _load_state_dict(theirs: Callable[..., None], self: Any, state_dict: Any) ->
             state["step"] = torch.tensor(float(count))
 
 
+def _get_shards(theirs: Callable[..., Any], self: Any, weight: torch.Tensor) -> Any:
+    """Leaves the step count out of a weight's state. Some versions take it for a shard, and crash.
+
+    Core saves the count with the parameter groups.
+    """
+    shards = theirs(self, weight)
+    if type(self.optimizer) in _TORCHS:
+        return {name: shard for name, shard in shards.items() if name != "step"}
+    return shards
+
+
+def _set_shards(theirs: Callable[..., None], self: Any, weight: torch.Tensor, shards: Any) -> None:
+    """Loads a weight's state, and keeps its step count, which core would look for in `shards`."""
+    if type(self.optimizer) in _TORCHS:
+        group, place = self.model_param_group_index_map[weight]
+        state = self.optimizer.state[self.optimizer.param_groups[group]["params"][place]]
+        shards = {**shards, "step": state["step"]}
+    theirs(self, weight, shards)
+
+
 def _plan_resume(module: ModuleType) -> list[Edit]:
     if module.HAVE_APEX_OR_TE:
         return []
-    return [
-        patching.wrap(module.DistributedOptimizer, "state_dict", _state_dict),
-        patching.wrap(module.DistributedOptimizer, "load_state_dict", _load_state_dict),
-    ]
+    optimizer = module.DistributedOptimizer
+    wrappers: dict[str, Callable[..., Any]] = {
+        "state_dict": _state_dict,
+        "load_state_dict": _load_state_dict,
+    }
+    if hasattr(optimizer, "_get_main_param_and_optimizer_states"):  # which core 0.10 lacks
+        wrappers["_get_main_param_and_optimizer_states"] = _get_shards
+        wrappers["_set_main_param_and_optimizer_states"] = _set_shards
+    return [patching.wrap(optimizer, name, wrapper) for name, wrapper in wrappers.items()]
 
 
 PATCHES = (
