@@ -88,6 +88,15 @@ def test_adam_counts_one_step_for_all_of_zero3s_slices():
     assert resumed.state_dict()["param_groups"][0]["step"] == 3
 
 
+def test_adam_resumes_from_torchs_state_of_a_transposed_weight():
+    weight = torch.randn(3, 5).t().requires_grad_()
+    theirs = torch.optim.AdamW([weight], **OPTIONS)
+    take_steps(theirs, range(2))
+    ours = FusedAdam([weight.detach().clone().requires_grad_()], **OPTIONS)
+    ours.load_state_dict(copy.deepcopy(theirs.state_dict()))
+    torch.testing.assert_close(take_steps(ours, [2]), take_steps(theirs, [2]))
+
+
 def test_adam_gives_torch_a_huge_tensor_in_pieces(monkeypatch):
     whole, sizes, adamw = take_steps(FusedAdam(parameters()), range(2)), set(), optimizers.adamw
 

@@ -47,6 +47,25 @@ def test_fused_steps_leave_the_state_of_torchs_adam_as_it_would_be(kind):
     torch.testing.assert_close(*states)
 
 
+@pytest.mark.parametrize("transposed", ["weight", "gradient", "moment"])
+def test_adam_is_not_fused_over_tensors_whose_layouts_differ(transposed):
+    def draw(name):
+        return torch.rand(3, 5).t() if name == transposed else torch.rand(5, 3)
+
+    weights = []
+    for ours in (True, False):
+        torch.manual_seed(0)
+        weight = draw("weight").requires_grad_()
+        weight.grad, adam = draw("gradient"), torch.optim.AdamW([weight], 0.1)
+        moments = {name: draw("moment") for name in ("exp_avg", "exp_avg_sq")}
+        adam.state[weight] = {"step": torch.tensor(1.0), **moments}
+        if ours:
+            optimizer.FusedSteps(adam)
+        adam.step()
+        weights.append(weight)
+    torch.testing.assert_close(*weights)
+
+
 @pytest.mark.parametrize("total", [torch.float32, torch.bfloat16])
 def test_a_weights_gradient_is_added_to_its_sum(total):
     x, dy = torch.randint(4, (2, 6, 2, 3)).bfloat16()  # whose products are exact

@@ -16,7 +16,7 @@ _LARGEST = 2**31 - 1  # elements; up to torch 2.8, the fused kernel overruns a l
 
 
 class FusedSteps:
-    """Makes torch's Adam fused during each step only, so that checkpoints hold what they did."""
+    """Makes torch's Adam fused during each step only, so that checkpoints are unchanged."""
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._changed: list[tuple[dict[str, Any], Any]] = []  # each group, with its own `fused`
@@ -25,9 +25,10 @@ class FusedSteps:
 
     def _before(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         for group in filter(_can_be_fused, optimizer.param_groups):
-            self._changed.append((group, group.get("fused")))
-            group["fused"] = True
-            _move_step_counts(optimizer, group, group["params"][0].device)
+            if all(_is_contiguous(p, optimizer.state.get(p, {})) for p in group["params"]):
+                self._changed.append((group, group.get("fused")))
+                group["fused"] = True
+                _move_step_counts(optimizer, group, group["params"][0].device)
 
     def _after(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         while self._changed:
@@ -42,6 +43,15 @@ def _can_be_fused(group: dict[str, Any]) -> bool:
         for p in group["params"]
     )
     return is_unchosen and is_plain and len({p.device for p in group["params"]}) == 1
+
+
+def _is_contiguous(weight: torch.Tensor, state: dict[str, Any]) -> bool:
+    """Returns whether a weight, its gradient and its state are all contiguous.
+
+    The fused kernel pairs their elements by address, and on a CPU does not check their strides.
+    """
+    tensors = (weight, weight.grad, *state.values())
+    return all(each.is_contiguous() for each in tensors if isinstance(each, torch.Tensor))
 
 
 def _move_step_counts(

@@ -65,6 +65,7 @@ class FusedAdam(torch.optim.Optimizer):
                 for name in _MOMENTS:
                     if state[name].dtype != torch.float32:  # torch rounded it to the parameter's
                         state[name] = state_dict["state"][key][name].to(parameter.device).float()
+                    state[name] = state[name].contiguous()  # the fused kernel ignores strides
                 if "step" in state:  # saved by torch's Adam, or DeepSpeed's
                     group["step"] = int(state.pop("step"))
 
