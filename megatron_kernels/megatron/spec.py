@@ -32,7 +32,7 @@ _SWITCHES = ("bias_dropout_fusion", "masked_softmax_fusion")
 
 
 class _Attention:
-    """Builds core's SelfAttention. A spec that `--spec` names sees the config no sooner."""
+    """Builds core's SelfAttention, after checks of the config that `layer_spec` cannot see."""
 
     def __new__(cls, config: Any, submodules: Any, *args: Any, **kwargs: Any) -> Any:
         for name in _OTHER_LAYERS:

@@ -107,15 +107,16 @@ def test_verify_names_a_fusion_that_is_wrong(lm):
 
 @everywhere
 @pytest.mark.parametrize(
-    "optimizer",
+    ("ranks", "optimizer"),
     [
-        "",
-        "--use-distributed-optimizer",
-        pytest.param("--use-distributed-optimizer --ckpt-format=torch", marks=pytest.mark.fork),
+        (1, ""),
+        (1, "--use-distributed-optimizer"),
+        pytest.param(2, "--use-distributed-optimizer", marks=pytest.mark.fork),
+        pytest.param(1, "--use-distributed-optimizer --ckpt-format=torch", marks=pytest.mark.fork),
     ],
 )
-def test_a_checkpoint_resumes_with_and_without_us(lm, source, optimizer, tmp_path):
-    train = functools.partial(lm(source).train, options=FASTEST)
+def test_a_checkpoint_resumes_with_and_without_us(lm, source, ranks, optimizer, tmp_path):
+    train = functools.partial(lm(source).train, options=FASTEST, ranks=ranks)
     model = f"{LLAMA} --bf16 {optimizer} --save-interval=1000"
     whole = train(model, steps=9)
     train(f"{model} --save={tmp_path}/ours", steps=3)

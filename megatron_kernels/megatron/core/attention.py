@@ -1,4 +1,4 @@
-"""megatron-core's DotProductAttention, by the same ways to attend as the forks have."""
+"""The forward of megatron-core's DotProductAttention, through our softmax or sdpa."""
 
 import sys
 from collections.abc import Callable

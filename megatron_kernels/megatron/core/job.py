@@ -91,6 +91,7 @@ class CoreJob(Job):
     def refuse_unmet_options(self) -> None:
         for name, option in (("sdpa", "--attention sdpa"), (head.NAME, f"--enable {head.NAME}")):
             if name in record.enabled - record.disabled and (why := choices.why_not(self, name)):
+                why = f"it does not go with {why}" if why.startswith("--") else why
                 raise SettingError(
                     f"`{option}` cannot be honoured: {why}. Leave it out, or add `--disable {name}`"
                 )

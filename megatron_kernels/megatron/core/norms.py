@@ -1,4 +1,4 @@
-"""Our norms where megatron-core would build torch's, with the options that it refuses for those."""
+"""Our norms in place of torch's in megatron-core, also with the options that need apex there."""
 
 import copy
 from collections.abc import Callable
@@ -80,7 +80,7 @@ def _plan(module: ModuleType) -> list[Edit]:
 def _plan_last_norm(block: ModuleType) -> list[Edit]:
     """Lets a model end in RMSNorm where apex is installed.
 
-    Core would pick a class that lacks it.
+    Core would pick its FusedLayerNorm, which has no RMSNorm.
     """
     theirs = block.LayerNormImpl
     if theirs.__name__ != "FusedLayerNorm":

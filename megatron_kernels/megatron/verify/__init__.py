@@ -35,8 +35,9 @@ _OUT_OF_MEMORY = re.compile(
 )
 _SHRINK = (
     "For `verify` alone, lower --micro-batch-size (in the DeepSpeed config too) or, without "
-    "--load, --num-layers; or add --checkpoint-activations. The kernels stay the same. Lower "
-    "--seq-length last, since it chooses the softmax kernel"
+    "--load, --num-layers; or add --checkpoint-activations (in Megatron-LM, "
+    "--recompute-activations). The kernels stay the same. Lower --seq-length last, since it "
+    "chooses the softmax kernel"
 )
 _UNFUSED = ("kernels", "sdpa")
 # These build on other fusions. They are suspected first, so that the least is switched off.

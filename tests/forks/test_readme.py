@@ -1,0 +1,30 @@
+"""The README's first run, as typed, in a copy of deepspeedai's fork."""
+
+import re
+import shutil
+
+import pytest
+from distributed import launching
+from forks.conftest import FORKS
+from forks.training import COMPILED
+
+from megatron_kernels import settings
+
+pytestmark = pytest.mark.fork
+
+
+def test_the_readme_reaches_a_verified_and_fused_run(tmp_path):
+    folder = settings.path(FORKS)
+    if folder is None or not (folder / "deepspeedai").is_dir():
+        pytest.skip(f"set {FORKS} to a folder with that fork's checkout in `deepspeedai`")
+    copy = shutil.copytree(folder / "deepspeedai", tmp_path / "fork")
+    readme = (launching.ROOT / "README.md").read_text()
+    (script,) = re.findall(r"```sh\ngit clone [^\n]*\n(.*?)```", readme, re.DOTALL)
+    (promised,) = re.findall(r"\n  fork .*?(?=\n  …)", readme, re.DOTALL)
+
+    done = launching.run(["bash", "-ec", script], copy, 1200, MEGATRON_KERNELS_BACKEND=COMPILED)
+
+    assert "\nPASSED\n" in done.stdout
+    assert f"  backend   {COMPILED}{promised}" in done.stdout
+    losses = [float(loss) for loss in re.findall(r"lm loss: (\S+)", done.stdout)]
+    assert (losses[0], losses[-1]) == pytest.approx((4.6, 3.5), abs=0.1)
