@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import sys
 import textwrap
+from functools import partial
 
 from megatron_kernels.megatron import fixes, patching, stand_ins
 from megatron_kernels.megatron.patching import Patch, importing, patches
@@ -32,7 +33,9 @@ class Mock:
             if isinstance(patch, Patch):
                 finder.after_import[patch.module] = self.apply
             else:
-                finder.suppliers[patch.module] = lambda real, p=patch: patches.loader_for(p, real)
+                alike = [each for each in self.patches if each.module == patch.module]
+                stand_ins = [each for each in alike if not isinstance(each, Patch)]
+                finder.suppliers[patch.module] = partial(patches.loader_for, stand_ins)
         self.monkeypatch.setattr(sys, "meta_path", [finder, *sys.meta_path])
         if module in sys.modules:
             self.apply(sys.modules[module])

@@ -146,7 +146,7 @@ def test_trust_applies_a_patch_to_edited_code(tmp_path):
         (
             ["core", "legacy", "legacy/fused_kernels", "training"],
             "megatron.legacy",
-            ["has megatron/legacy/fused_kernels", "they are: megatron.legacy, megatron.training"],
+            ["Only megatron.core gets the kernels", "they are: megatron.legacy, megatron.training"],
         ),
         (["", "fused_kernels"], "megatron", ["Only code that is the same"]),
     ],

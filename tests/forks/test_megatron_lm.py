@@ -110,9 +110,8 @@ def test_verify_names_a_fusion_that_is_wrong(lm):
     ("ranks", "optimizer"),
     [
         (1, ""),
-        (1, "--use-distributed-optimizer"),
-        pytest.param(2, "--use-distributed-optimizer", marks=pytest.mark.fork),
-        pytest.param(1, "--use-distributed-optimizer --ckpt-format=torch", marks=pytest.mark.fork),
+        (2, "--use-distributed-optimizer"),
+        (1, "--use-distributed-optimizer --ckpt-format=torch"),
     ],
 )
 def test_a_checkpoint_resumes_with_and_without_us(lm, source, ranks, optimizer, tmp_path):

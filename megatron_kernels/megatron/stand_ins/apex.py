@@ -77,6 +77,15 @@ def _raise_flag(flag: torch.Tensor, values: torch.Tensor) -> None:
 
 @torch.no_grad()
 def accumulate_weight_gradient(x: torch.Tensor, dy: torch.Tensor, main_grad: torch.Tensor) -> None:
+    x, dy = (t.reshape(-1, t.shape[-1]).to(main_grad.dtype) for t in (x, dy))
+    main_grad.addmm_(dy.t(), x)
+
+
+def accumulate_16_bit_product(x: torch.Tensor, dy: torch.Tensor, main_grad: torch.Tensor) -> None:
+    """Adds a weight's gradient to its sum, with the product in the inputs' dtype.
+
+    Where torch cannot add that into fp32, it is rounded first, as in core's own unfused code.
+    """
     x, dy = (t.reshape(-1, t.shape[-1]) for t in (x, dy))
     if main_grad.dtype == x.dtype:
         main_grad.addmm_(dy.T, x)
@@ -137,9 +146,9 @@ _SUBMODULES: dict[str, Mapping[str, object]] = {
     "apex.normalization.fused_layer_norm": _NORMS,
 }
 _AMP_C = {"multi_tensor_l2norm": multi_tensor_l2norm, "multi_tensor_scale": multi_tensor_scale}
-_WEIGHT_GRADIENT = dict.fromkeys(
-    ("wgrad_gemm_accum_fp32", "wgrad_gemm_accum_fp16"), accumulate_weight_gradient
-)
+_SUMMING = ("wgrad_gemm_accum_fp32", "wgrad_gemm_accum_fp16")
+_WEIGHT_GRADIENT = dict.fromkeys(_SUMMING, accumulate_weight_gradient)
+_CORES_GRADIENT = dict.fromkeys(_SUMMING, accumulate_16_bit_product)
 
 
 def _tell_deepspeed() -> None:
@@ -223,6 +232,6 @@ PATCHES: tuple[Patch | StandIn, ...] = (
     Patch("apex", "apex.optimizers", _plan_unbuilt, where="anywhere"),
     Patch("apex", "apex.multi_tensor_apply", _plan_unbuilt, where="anywhere"),
     _unbuilt("amp_C", _amp_c),
+    StandIn("accumulation", _GRADIENT_SUMS, _CORES_GRADIENT.copy, _core_lacks_gradient_sums, True),
     _unbuilt(_GRADIENT_SUMS, _WEIGHT_GRADIENT.copy),
-    StandIn("accumulation", _GRADIENT_SUMS, _WEIGHT_GRADIENT.copy, _core_lacks_gradient_sums, True),
 )
