@@ -14,7 +14,7 @@ from forks.miniature import BACKEND, Miniature
 
 from megatron_kernels.cli.main import main
 from megatron_kernels.errors import SettingError
-from megatron_kernels.megatron.verify import comparison, gradients
+from megatron_kernels.megatron.verify import comparison, dropout, gradients
 from megatron_kernels.megatron.verify.arguments import Sandbox
 from megatron_kernels.megatron.verify.training import Training
 
@@ -311,3 +311,12 @@ def test_small_rows_count_as_much_as_large_ones():
     gap = gradients.gap(gradients.sample(ours), gradients.sample(theirs))
     assert gap.difference < 0.001
     assert gap.scale == pytest.approx(0.03, rel=1e-3)
+
+
+def test_masks_are_compared_between_ranks_call_by_call():
+    def ranks(*masks):
+        return [[dropout.Drop(0.1, True, mask) for mask in rank] for rank in masks]
+
+    apart = ranks([1, 2], [3, 4])
+    assert dropout.failures(ranks([1, 2], [3, 1]), apart) == []  # one generator is a call ahead
+    assert "between the ranks" in dropout.failures(ranks([1, 2], [3, 2]), apart)[0]

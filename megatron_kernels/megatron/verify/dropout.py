@@ -6,8 +6,9 @@ and which calls have the same mask: a recomputed one must, and other ranks only 
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
@@ -144,15 +145,23 @@ def failures(fused: Sequence[list[Drop]], unfused: Sequence[list[Drop]]) -> list
         return ["dropout is not applied where the fork applies it, or not at its rate"]
     if not all(drop.obeys for rank in fused for drop in rank):
         return ["dropout drops another share than its rate, or scales the rest wrongly"]
-    if [_repeats([rank]) for rank in fused] != [_repeats([rank]) for rank in unfused]:
+    if list(map(_repeats, fused)) != list(map(_repeats, unfused)):
         return ["dropout does not repeat its masks where the fork does, as in recomputation"]
-    if _repeats(fused) != _repeats(unfused):
+    if _shared_between_ranks(fused) != _shared_between_ranks(unfused):
         return ["dropout masks do not differ between the ranks as the fork's do"]
     return []
 
 
-def _repeats(ranks: Sequence[list[Drop]]) -> list[int]:
+def _repeats(drops: Iterable[Drop]) -> list[int]:
     """Returns, for each call, the place of the first one that has its mask."""
-    masks = [drop.mask for rank in ranks for drop in rank]
     first: dict[int, int] = {}
-    return [first.setdefault(mask, place) for place, mask in enumerate(masks)]
+    return [first.setdefault(drop.mask, place) for place, drop in enumerate(drops)]
+
+
+def _shared_between_ranks(ranks: Sequence[list[Drop]]) -> list[list[int]]:
+    """Returns, for the first call of every rank, then the second and so on, which share a mask.
+
+    Other pairs of calls are not compared. On a CPU, a rank that loads data draws from dropout's
+    generator, so its masks can be those of a later call on another rank.
+    """
+    return [_repeats(filter(None, calls)) for calls in zip_longest(*ranks)]
