@@ -70,6 +70,7 @@ def test_adam_is_not_fused_over_tensors_whose_layouts_differ(transposed):
 def test_a_weights_gradient_is_added_to_its_sum(total):
     x, dy = torch.randint(4, (2, 6, 2, 3)).bfloat16()  # whose products are exact
     main_grad = torch.ones(3, 3, dtype=total)
-    apex.accumulate_16_bit_product(x, dy, main_grad)
+    apex.accumulate_16_bit_product(x.requires_grad_(), dy, main_grad)
+    assert not main_grad.requires_grad
     expected = 1 + dy.flatten(0, 1).float().T @ x.flatten(0, 1).float()
     assert torch.equal(main_grad.float(), expected)

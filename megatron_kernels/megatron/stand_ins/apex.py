@@ -81,6 +81,7 @@ def accumulate_weight_gradient(x: torch.Tensor, dy: torch.Tensor, main_grad: tor
     main_grad.addmm_(dy.t(), x)
 
 
+@torch.no_grad()
 def accumulate_16_bit_product(x: torch.Tensor, dy: torch.Tensor, main_grad: torch.Tensor) -> None:
     """Adds a weight's gradient to its sum, with the product in the inputs' dtype.
 
