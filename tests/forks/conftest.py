@@ -9,6 +9,14 @@ from megatron_kernels import settings
 FORKS = "MEGATRON_KERNELS_FORKS"
 
 
+def checkout(name):
+    """Returns the folder of a fork's checkout, or skips the test."""
+    folder = settings.path(FORKS)
+    if folder is None or not (folder / name).is_dir():
+        pytest.skip(f"set {FORKS} to a folder with that fork's checkout in `{name}`")
+    return folder / name
+
+
 @pytest.fixture(scope="session")
 def fork(tmp_path_factory, pytestconfig):
     """Gives a scratch copy of a fork, by the name of its owner.
@@ -18,12 +26,10 @@ def fork(tmp_path_factory, pytestconfig):
 
     @functools.cache
     def prepare(owner):
-        folder = settings.path(FORKS)
-        if folder is None or not (folder / owner).is_dir():
-            pytest.skip(f"set {FORKS} to a folder with that fork's checkout in `{owner}`")
+        source = checkout(owner)
         worker = getattr(pytestconfig, "workerinput", {}).get("workerid", "")
         copy = pytestconfig.cache.mkdir(f"forks{worker}") / owner
-        return Fork(folder / owner, copy, tmp_path_factory.mktemp(owner))
+        return Fork(source, copy, tmp_path_factory.mktemp(owner))
 
     return prepare
 

@@ -7,7 +7,7 @@ import textwrap
 from functools import partial
 
 from megatron_kernels.megatron import fixes, patching, stand_ins
-from megatron_kernels.megatron.patching import Patch, importing, patches
+from megatron_kernels.megatron.patching import Patch, StandIn, importing, patches
 
 EVERY = (*stand_ins.PATCHES, *fixes.PATCHES)
 MOCKED = ("megatron", "apex", "amp_C", "deepspeed", "intel_extension_for_pytorch")
@@ -33,9 +33,8 @@ class Mock:
             if isinstance(patch, Patch):
                 finder.after_import[patch.module] = self.apply
             else:
-                alike = [each for each in self.patches if each.module == patch.module]
-                stand_ins = [each for each in alike if not isinstance(each, Patch)]
-                finder.suppliers[patch.module] = partial(patches.loader_for, stand_ins)
+                alike = [p for p in self.patches if type(p) is StandIn and p.module == patch.module]
+                finder.suppliers[patch.module] = partial(patches.loader_for, alike)
         self.monkeypatch.setattr(sys, "meta_path", [finder, *sys.meta_path])
         if module in sys.modules:
             self.apply(sys.modules[module])

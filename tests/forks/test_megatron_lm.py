@@ -7,11 +7,9 @@ import pytest
 import toolchains
 import torch
 from distributed import launching
-from forks.conftest import FORKS
+from forks.conftest import checkout
 from forks.megatron_lm import FASTEST, LLAMA, MegatronLM
 from forks.training import assert_follows
-
-from megatron_kernels import settings
 
 pytestmark = pytest.mark.toolchain
 CHECKOUTS = ("Megatron-LM-0.16", "Megatron-LM", "OpenEuroLLM")
@@ -27,11 +25,7 @@ LLAMA_KERNELS = {"norm_backward", "activation_backward", "dropout_add_forward", 
 def lm(tmp_path_factory):
     @functools.cache
     def prepare(name):
-        folder = settings.path(FORKS)
-        if name == "package":
-            source = toolchains.require("core")
-        elif folder is None or not (source := folder / name).is_dir():
-            pytest.skip(f"set {FORKS} to a folder with that checkout in `{name}`")
+        source = toolchains.require("core") if name == "package" else checkout(name)
         scratch = tmp_path_factory.mktemp("lm")
         return MegatronLM(source, scratch / "copy", scratch)
 

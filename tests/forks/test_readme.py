@@ -5,19 +5,14 @@ import shutil
 
 import pytest
 from distributed import launching
-from forks.conftest import FORKS
+from forks.conftest import checkout
 from forks.training import COMPILED
-
-from megatron_kernels import settings
 
 pytestmark = pytest.mark.fork
 
 
 def test_the_readme_reaches_a_verified_and_fused_run(tmp_path):
-    folder = settings.path(FORKS)
-    if folder is None or not (folder / "deepspeedai").is_dir():
-        pytest.skip(f"set {FORKS} to a folder with that fork's checkout in `deepspeedai`")
-    copy = shutil.copytree(folder / "deepspeedai", tmp_path / "fork")
+    copy = shutil.copytree(checkout("deepspeedai"), tmp_path / "fork")
     readme = (launching.ROOT / "README.md").read_text()
     (script,) = re.findall(r"```sh\ngit clone [^\n]*\n(.*?)```", readme, re.DOTALL)
     (promised,) = re.findall(r"\n  fork .*?(?=\n  …)", readme, re.DOTALL)

@@ -24,8 +24,8 @@ class FusedSteps:
         optimizer.register_step_post_hook(self._after)
 
     def _before(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        for group in filter(_can_be_fused, optimizer.param_groups):
-            if all(_is_contiguous(p, optimizer.state.get(p, {})) for p in group["params"]):
+        for group in optimizer.param_groups:
+            if _can_be_fused(optimizer, group):
                 self._changed.append((group, group.get("fused")))
                 group["fused"] = True
                 _move_step_counts(optimizer, group, group["params"][0].device)
@@ -36,10 +36,12 @@ class FusedSteps:
             _move_step_counts(optimizer, group, torch.device("cpu"))
 
 
-def _can_be_fused(group: dict[str, Any]) -> bool:
+def _can_be_fused(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> bool:
     is_unchosen = not any(map(group.get, ("fused", "foreach", "capturable", "differentiable")))
     is_plain = all(
-        type(p) in (torch.Tensor, torch.nn.Parameter) and p.numel() <= _LARGEST
+        type(p) in (torch.Tensor, torch.nn.Parameter)
+        and p.numel() <= _LARGEST
+        and _is_contiguous(p, optimizer.state.get(p, {}))
         for p in group["params"]
     )
     return is_unchosen and is_plain and len({p.device for p in group["params"]}) == 1
