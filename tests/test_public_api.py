@@ -25,9 +25,10 @@ SIGNATURES = {
     f"{NORM_OPTIONS}, memory_efficient=False",
     "bias_dropout_add_rms_norm": f"{ADD}, *, weight=None, eps=None, {NORM_OPTIONS}",
     "gated_activation": "x, bias=None, *, activation='silu', gate='first'",
-    "vocab_parallel_cross_entropy": f"logits, target, label_smoothing=0.0, *, {LOSS_OPTIONS}",
+    "vocab_parallel_cross_entropy": f"logits, target, label_smoothing=0.0, *, {LOSS_OPTIONS}, "
+    "return_logsumexp=False",
     "linear_cross_entropy": "hidden, weight, target, label_smoothing=0.0, *, bias=None, "
-    f"{LOSS_OPTIONS}, reduce_hidden_gradient=True",
+    f"{LOSS_OPTIONS}, reduce_hidden_gradient=True, return_logsumexp=False",
     "rotary_embedding_qk": "q, k, cos, sin",
     "backends.default_device": "",
     "distributed.current_job": "",

@@ -1,5 +1,5 @@
 // loss = max + log(sum of exp(x - max)) - expected, where `expected` is the mean of the logits
-// under the smoothed target. dx = dloss * (softmax(x) - smoothed target).
+// under the smoothed target. dx = dloss * (softmax(x) - smoothed target) + dlogsumexp * softmax(x).
 //
 // A row may be one part of the vocabulary: the three statistics of the parts combine. `Extended`
 // kernels also take the Extras, so that the plain loss pays nothing for them.
@@ -64,7 +64,8 @@ struct CrossEntropyForward : RowKernel<S> {
   struct Params {
     Grid grid;
     Logits<T> logits;
-    float* loss;  // right once `stats` covers the vocabulary
+    float* loss;  // right, like logsumexp, once `stats` covers the vocabulary
+    float* logsumexp;
     LogitStats* stats;
     Extras extras;
     uint32_t merges;  // `stats` has those of other parts, to combine with; Extended only
@@ -109,6 +110,7 @@ struct CrossEntropyForward : RowKernel<S> {
     if (Extended && p.merges) stats = merged(p.stats[row.index], stats);
     p.stats[row.index] = stats;
     p.loss[row.index] = target < 0 ? 0 : loss(stats, p.extras);
+    p.logsumexp[row.index] = stats.max + natural_log(stats.sum);
   }
 
  private:
@@ -139,6 +141,7 @@ struct CrossEntropyBackward : RowKernel<S> {
     Grid grid;
     Logits<T> logits;
     const float* dloss;
+    const float* dlogsumexp;  // or null; Extended only
     const LogitStats* stats;  // over all shards
     T* dx;                    // may be x itself
     Extras extras;
@@ -151,8 +154,10 @@ struct CrossEntropyBackward : RowKernel<S> {
     const auto x = row.read(p.logits.x[row.index]);
     const LogitStats stats = p.stats[row.index];
     const int64_t target = p.logits.target[row.index];
-    const float dloss = p.dloss[row.index];
+    const float dloss = Extended && target < 0 ? 0 : p.dloss[row.index];
+    const float dlogsumexp = Extended && p.dlogsumexp ? p.dlogsumexp[row.index] : 0;
     float inverse = target < p.logits.vocabulary ? fast_reciprocal(stats.sum) : not_a_number;
+    const float dsum = dlogsumexp * inverse;
     if (Extended && p.extras.z_loss != 0) {
       inverse *= 1 + 2 * p.extras.z_loss * (stats.max + natural_log(stats.sum));
     }
@@ -160,15 +165,17 @@ struct CrossEntropyBackward : RowKernel<S> {
     await_loads();
     row.each([&](auto slot) MK_INLINE {
       Values dx = Values::all(0);
-      if (target >= 0) {
+      if (target >= 0 || dlogsumexp != 0) {
         const Values logits = capped<Extended>(x(slot).floats(), p.extras);
-        dx = exp_below(logits, stats.max) * inverse - p.logits.on_each;
+        const Values exps = exp_below(logits, stats.max);
+        dx = exps * inverse - p.logits.on_each;
         const uint64_t hit = uint64_t(target) - uint64_t(p.logits.first_word + slot.col);
         if (hit < S::width) {
           dx = dx - Values::from(
                         [&](int j) MK_INLINE { return j == int(hit) ? p.logits.on_target : 0.0f; });
         }
         dx = dx * dloss;
+        if (Extended) dx = dx + exps * dsum;
         if (Extended && p.extras.cap != 0) {
           // 1 - tanh^2, in factors that are exactly 0 at the cap.
           const Values cap = Values::all(p.extras.cap);

@@ -32,6 +32,7 @@ class Choices(NamedTuple):
 class ForwardParams(NamedTuple):
     logits: Logits
     loss: Pointer
+    logsumexp: Pointer
     stats: Pointer
     extras: Extras
     merges: UInt32
@@ -40,6 +41,7 @@ class ForwardParams(NamedTuple):
 class BackwardParams(NamedTuple):
     logits: Logits
     dloss: Pointer
+    dlogsumexp: Pointer
     stats: Pointer
     dx: Pointer
     extras: Extras

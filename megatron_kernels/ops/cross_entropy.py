@@ -11,13 +11,17 @@ from megatron_kernels.ops.logits import (
     STATISTICS,
     Logits,
     Loss,
+    Results,
     as_cap,
     as_words,
+    empty_results,
     gathered,
     merged,
+    or_zeros,
     shard_of,
 )
 from megatron_kernels.runtime.arguments import (
+    check_flag,
     check_like,
     check_range,
     check_rows,
@@ -37,28 +41,33 @@ def vocab_parallel_cross_entropy(
     group: "dist.ProcessGroup | None" = None,
     z_loss: float = 0.0,
     soft_cap: float | None = None,
-) -> Tensor:
+    return_logsumexp: bool = False,
+) -> Any:
     """The fp32 loss of each target, as `F.cross_entropy` over the last axis of `logits`.
 
     With `group`, each of its ranks holds an equal part of the vocabulary, in rank order.
     A negative target is ignored and has loss 0; one past the vocabulary has loss NaN.
     `soft_cap` first makes each logit `soft_cap * tanh(logit / soft_cap)`, and `z_loss` adds that
-    multiple of the square of their logsumexp.
+    multiple of the square of their logsumexp. With `return_logsumexp`, the result is the pair
+    `(loss, logsumexp)`, and both have a gradient.
     """
     check_tensor("logits", logits)
+    check_flag("return_logsumexp", return_logsumexp)
     target, cap = as_words(target), as_cap(soft_cap)
     shard, shards = shard_of(group)
     if shards == 1:
-        loss, _ = cross_entropy_forward(logits, target, label_smoothing, shard, shards, z_loss, cap)
-        return loss
-    _, own = cross_entropy_forward(
+        loss, logsumexp, _ = cross_entropy_forward(
+            logits, target, label_smoothing, shard, shards, z_loss, cap
+        )
+        return (loss, logsumexp) if return_logsumexp else loss
+    _, _, own = cross_entropy_forward(
         logits.detach(), target, label_smoothing, shard, shards, z_loss, cap
     )
     stats = gathered(own, group)
-    loss, _ = cross_entropy_merge(
+    loss, logsumexp, _ = cross_entropy_merge(
         logits, target, label_smoothing, shard, shards, stats, z_loss, cap
     )
-    return loss
+    return (loss, logsumexp) if return_logsumexp else loss
 
 
 class CrossEntropyForward(NamedTuple):
@@ -87,30 +96,25 @@ class CrossEntropyForward(NamedTuple):
         check_range("shard", self.shard, 0, self.shards - 1)
         self.loss.check()
 
-    def outputs(self) -> tuple[Tensor, Tensor]:
-        """Allocates the loss, which is valid only if there is one shard, and row statistics."""
-        loss = empty_like(self.target, working_dtype(self.logits.dtype))
-        return loss, loss.new_empty((*loss.shape, STATISTICS))
+    def outputs(self) -> Results:
+        """Allocates the results. With several shards, only the statistics are valid."""
+        return empty_results(self.target, self.logits.dtype)
 
-    def launch(self, launch: Launch, loss: Tensor, stats: Tensor) -> None:
-        self.part().launch_forward(launch, loss, stats)
+    def launch(self, launch: Launch, loss: Tensor, logsumexp: Tensor, stats: Tensor) -> None:
+        self.part().launch_forward(launch, loss, logsumexp, stats)
 
-    def formula(self) -> tuple[Tensor, Tensor]:
-        stats = self.part().statistics()
-        return self.loss.of(self.target, stats), stats
+    def formula(self) -> Results:
+        return self.loss.of(self.target, self.part().statistics())
 
-    def save(self, ctx: Any, loss: Tensor, stats: Tensor) -> None:
+    def save(self, ctx: Any, loss: Tensor, logsumexp: Tensor, stats: Tensor) -> None:
         ctx.options = (self.label_smoothing, self.shard, self.shards, self.z_loss, self.soft_cap)
         ctx.save_for_backward(self.logits, stats, self.target)
 
     @staticmethod
-    def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor]:
+    def backward(ctx: Any, dloss: Tensor | None, dlogsumexp: Tensor | None) -> tuple[Tensor]:
         logits, stats, target = ctx.saved_tensors
-        label_smoothing, shard, shards, z_loss, soft_cap = ctx.options
-        dlogits = cross_entropy_backward(
-            logits, dloss, stats, target, label_smoothing, shard, shards, z_loss, soft_cap
-        )
-        return (dlogits,)
+        dloss = or_zeros(dloss, stats)
+        return (cross_entropy_backward(logits, dloss, dlogsumexp, stats, target, *ctx.options),)
 
 
 class CrossEntropyMerge(NamedTuple):
@@ -129,24 +133,24 @@ class CrossEntropyMerge(NamedTuple):
         _forward_of(self).check()
         check_like("stats", self.stats, (self.shards, *self.target.shape, STATISTICS))
 
-    def outputs(self) -> tuple[Tensor, Tensor]:
+    def outputs(self) -> Results:
         return _forward_of(self).outputs()
 
-    def formula(self) -> tuple[Tensor, Tensor]:
-        stats = merged(self.stats)
-        return _forward_of(self).loss.of(self.target, stats), stats
+    def formula(self) -> Results:
+        return _forward_of(self).loss.of(self.target, merged(self.stats))
 
-    def save(self, ctx: Any, loss: Tensor, stats: Tensor) -> None:
-        _forward_of(self).save(ctx, loss, stats)
+    def save(self, ctx: Any, loss: Tensor, logsumexp: Tensor, stats: Tensor) -> None:
+        _forward_of(self).save(ctx, loss, logsumexp, stats)
 
     @staticmethod
-    def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor]:
-        return CrossEntropyForward.backward(ctx, dloss)
+    def backward(ctx: Any, dloss: Tensor | None, dlogsumexp: Tensor | None) -> tuple[Tensor]:
+        return CrossEntropyForward.backward(ctx, dloss, dlogsumexp)
 
 
 class CrossEntropyBackward(NamedTuple):
     logits: Tensor
     dloss: Tensor
+    dlogsumexp: Tensor | None
     stats: Tensor  # over all shards
     target: Tensor
     label_smoothing: float
@@ -159,16 +163,19 @@ class CrossEntropyBackward(NamedTuple):
         _forward_of(self).check()
         dtype = working_dtype(self.logits.dtype)
         check_like("dloss", self.dloss, self.target.shape, dtype)
+        check_like("dlogsumexp", self.dlogsumexp, self.target.shape, dtype)
         check_like("stats", self.stats, (*self.target.shape, STATISTICS), dtype)
 
     def outputs(self) -> Tensor:
         return empty_like(self.logits)
 
     def launch(self, launch: Launch, dx: Tensor) -> None:
-        _forward_of(self).part().launch_backward(launch, self.dloss, self.stats, dx)
+        _forward_of(self).part().launch_backward(
+            launch, self.dloss, self.dlogsumexp, self.stats, dx
+        )
 
     def formula(self) -> Tensor:
-        return _forward_of(self).part().gradient(self.dloss, self.stats)
+        return _forward_of(self).part().gradient(self.dloss, self.dlogsumexp, self.stats)
 
 
 def _forward_of(call: CrossEntropyMerge | CrossEntropyBackward) -> CrossEntropyForward:

@@ -15,21 +15,24 @@ from megatron_kernels.ops.logits import (
     STATISTICS,
     Logits,
     Loss,
+    Results,
     add_over_ranks,
     as_cap,
     as_words,
+    empty_results,
     gathered,
     merged,
+    or_zeros,
     shard_of,
 )
 from megatron_kernels.ops.products import ProductSum, multiply
 from megatron_kernels.runtime.arguments import (
     check_dtype,
+    check_flag,
     check_like,
     check_range,
     check_rows,
     check_tensor,
-    empty_like,
     gradient_for,
     working_dtype,
 )
@@ -52,7 +55,8 @@ def linear_cross_entropy(
     z_loss: float = 0.0,
     soft_cap: float | None = None,
     reduce_hidden_gradient: bool = True,
-) -> Tensor:
+    return_logsumexp: bool = False,
+) -> Any:
     """`vocab_parallel_cross_entropy` of `F.linear(hidden, weight, bias)`, without all its logits.
 
     The products are in the dtype of `hidden`. With `group`, `weight` and `bias` are this rank's
@@ -60,23 +64,24 @@ def linear_cross_entropy(
     """
     check_tensor("hidden", hidden)
     check_tensor("weight", weight)
-    if not isinstance(reduce_hidden_gradient, int):
-        kind = type(reduce_hidden_gradient).__name__
-        raise TypeError(f"reduce_hidden_gradient must be True or False, not {kind}")
+    check_flag("reduce_hidden_gradient", reduce_hidden_gradient)
+    check_flag("return_logsumexp", return_logsumexp)
     target, cap = as_words(target), as_cap(soft_cap)
     shard, shards = shard_of(group)
     options = (label_smoothing, z_loss, cap, shard, shards)
     if shards == 1:
-        loss, _ = linear_cross_entropy_forward(hidden, weight, bias, target, *options, None)
-        return loss
+        loss, logsumexp, _ = linear_cross_entropy_forward(
+            hidden, weight, bias, target, *options, None
+        )
+        return (loss, logsumexp) if return_logsumexp else loss
 
     with torch.no_grad():
-        _, own = linear_cross_entropy_forward(hidden, weight, bias, target, *options, None)
+        _, _, own = linear_cross_entropy_forward(hidden, weight, bias, target, *options, None)
     if reduce_hidden_gradient:
         hidden = _AddGradientOverRanks.apply(hidden, group)
     stats = gathered(own, group)
-    loss, _ = linear_cross_entropy_forward(hidden, weight, bias, target, *options, stats)
-    return loss
+    loss, logsumexp, _ = linear_cross_entropy_forward(hidden, weight, bias, target, *options, stats)
+    return (loss, logsumexp) if return_logsumexp else loss
 
 
 class _AddGradientOverRanks(torch.autograd.Function):
@@ -123,24 +128,26 @@ class LinearCrossEntropyForward(NamedTuple):
         check_like("shard_stats", self.shard_stats, (self.shards, *self.target.shape, STATISTICS))
         self.loss.check()
 
-    def outputs(self) -> tuple[Tensor, Tensor]:
-        """Allocates the loss, valid once all shards are merged, and each token's statistics."""
-        loss = empty_like(self.target, working_dtype(self.hidden.dtype))
-        return loss, loss.new_empty((*loss.shape, STATISTICS))
+    def outputs(self) -> Results:
+        """Allocates the results. Until all shards are merged, only the statistics are valid."""
+        return empty_results(self.target, self.hidden.dtype)
 
-    def fill(self, launch: Launch | None, loss: Tensor, stats: Tensor) -> None:
+    def fill(self, launch: Launch | None, loss: Tensor, logsumexp: Tensor, stats: Tensor) -> None:
         if self.shard_stats is not None:
-            self.merge(self.shard_stats, loss, stats)
+            self.merge(self.shard_stats, loss, logsumexp, stats)
         elif launch is None:
             parts = torch.stack([logits.statistics() for _, _, logits in self.chunks()])
-            self.merge(parts, loss, stats)
+            self.merge(parts, loss, logsumexp, stats)
         else:
             for words, _, logits in self.chunks():
-                logits.launch_forward(launch.another(), loss, stats, merges=words.start > 0)
+                logits.launch_forward(
+                    launch.another(), loss, logsumexp, stats, merges=words.start > 0
+                )
 
-    def merge(self, parts: Tensor, loss: Tensor, stats: Tensor) -> None:
+    def merge(self, parts: Tensor, loss: Tensor, logsumexp: Tensor, stats: Tensor) -> None:
         stats.copy_(merged(parts).view(stats.shape))
-        loss.copy_(self.loss.of(self.target, stats))
+        for output, value in zip((loss, logsumexp), self.loss.of(self.target, stats), strict=False):
+            output.copy_(value)
 
     def chunks(self) -> Iterator[tuple[slice, Tensor, Logits]]:
         """Yields each chunk's slice of words, its weight in the products' dtype, and its logits.
@@ -160,12 +167,14 @@ class LinearCrossEntropyForward(NamedTuple):
             first_word, vocabulary = own_words * self.shard + start, own_words * self.shards
             yield words, weight, Logits(x, target, first_word, vocabulary, self.loss)
 
-    def save(self, ctx: Any, loss: Tensor, stats: Tensor) -> None:
+    def save(self, ctx: Any, loss: Tensor, logsumexp: Tensor, stats: Tensor) -> None:
         ctx.options = (self.label_smoothing, self.z_loss, self.soft_cap, self.shard, self.shards)
         ctx.save_for_backward(self.hidden, self.weight, self.bias, self.target, stats)
 
     @staticmethod
-    def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def backward(
+        ctx: Any, dloss: Tensor | None, dlogsumexp: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         hidden, weight, bias, target, stats = ctx.saved_tensors
         label_smoothing, z_loss, soft_cap, shard, shards = ctx.options
         return linear_cross_entropy_backward(
@@ -178,7 +187,8 @@ class LinearCrossEntropyForward(NamedTuple):
             soft_cap,
             shard,
             shards,
-            dloss,
+            or_zeros(dloss, stats),
+            dlogsumexp,
             stats,
             wants_hidden=ctx.needs_input_grad[0],
             wants_weight=ctx.needs_input_grad[1],
@@ -196,6 +206,7 @@ class LinearCrossEntropyBackward(NamedTuple):
     shard: int
     shards: int
     dloss: Tensor
+    dlogsumexp: Tensor | None
     stats: Tensor  # over all shards
     wants_hidden: bool  # a gradient that is not wanted costs no product, and has no elements
     wants_weight: bool
@@ -218,6 +229,7 @@ class LinearCrossEntropyBackward(NamedTuple):
         self.forward().check()
         dtype = working_dtype(self.hidden.dtype)
         check_like("dloss", self.dloss, self.target.shape, dtype)
+        check_like("dlogsumexp", self.dlogsumexp, self.target.shape, dtype)
         check_like("stats", self.stats, (*self.target.shape, STATISTICS), dtype)
 
     def outputs(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -230,13 +242,14 @@ class LinearCrossEntropyBackward(NamedTuple):
     def fill(self, launch: Launch | None, dhidden: Tensor, dweight: Tensor, dbias: Tensor) -> None:
         hidden = self.hidden.reshape(-1, self.weight.shape[1])
         dloss, stats = self.dloss.flatten().contiguous(), self.stats.reshape(-1, STATISTICS)
+        dlogsumexp = None if self.dlogsumexp is None else self.dlogsumexp.flatten().contiguous()
         shares = ProductSum(dhidden.view(-1, hidden.shape[1]))
         for words, weight, logits in self.forward().chunks():
             dlogits = logits.x
             if launch is None:
-                dlogits.copy_(logits.gradient(dloss, stats))
+                dlogits.copy_(logits.gradient(dloss, dlogsumexp, stats))
             else:
-                logits.launch_backward(launch.another(), dloss, stats, dlogits)
+                logits.launch_backward(launch.another(), dloss, dlogsumexp, stats, dlogits)
             if self.wants_weight:
                 multiply(dlogits.T, hidden, dweight[words])
             if self.bias is not None:

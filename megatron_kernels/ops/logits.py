@@ -13,12 +13,20 @@ from torch import Tensor
 
 from megatron_kernels.kernels import cross_entropy as kernels
 from megatron_kernels.runtime import prebuild
-from megatron_kernels.runtime.arguments import check_range, check_tensor, converted, working_dtype
+from megatron_kernels.runtime.arguments import (
+    check_range,
+    check_tensor,
+    converted,
+    empty_like,
+    working_dtype,
+)
 from megatron_kernels.runtime.launch import Launch
 
 STATISTICS = 3
 NO_CAP = 0.0
 _LEAST_CAP = 1e-30  # its inverse must be an fp32 number
+
+Results = tuple[Tensor, Tensor, Tensor]  # each row's loss, logsumexp and statistics
 
 
 class Loss(NamedTuple):
@@ -33,14 +41,14 @@ class Loss(NamedTuple):
         check_range("z_loss", self.z_loss, 0)
         check_range("soft_cap", self.soft_cap, 0)
 
-    def of(self, target: Tensor, stats: Tensor) -> Tensor:
-        """Returns each row's loss, from the statistics of the whole vocabulary."""
+    def of(self, target: Tensor, stats: Tensor) -> Results:
+        """Returns each row's results, from the statistics of the whole vocabulary."""
         largest, total, expected = stats.unbind(-1)
         log_total = total.log()
-        loss = largest - expected + log_total
+        loss, logsumexp = largest - expected + log_total, largest + log_total
         if self.z_loss:
-            loss = loss + self.z_loss * (largest + log_total).square()
-        return loss.masked_fill(target < 0, 0)
+            loss = loss + self.z_loss * logsumexp.square()
+        return loss.masked_fill(target < 0, 0), logsumexp, stats
 
 
 class Logits(NamedTuple):
@@ -51,12 +59,13 @@ class Logits(NamedTuple):
     loss: Loss
 
     def launch_forward(
-        self, launch: Launch, loss: Tensor, stats: Tensor, merges: bool = False
+        self, launch: Launch, loss: Tensor, logsumexp: Tensor, stats: Tensor, merges: bool = False
     ) -> None:
         """Launches the forward kernel. With `merges`, it adds to the statistics in `stats`."""
         params = kernels.ForwardParams(
             logits=self._params(launch),
             loss=launch.values(loss),
+            logsumexp=launch.values(logsumexp),
             stats=launch.values(stats),
             extras=self._extras(),
             merges=merges,
@@ -64,16 +73,20 @@ class Logits(NamedTuple):
         choices, rows, cols = self._choices(merges), self.target.numel(), self.x.shape[-1]
         launch.run(kernels.FORWARD, choices, params, table="cross_entropy", rows=rows, cols=cols)
 
-    def launch_backward(self, launch: Launch, dloss: Tensor, stats: Tensor, dx: Tensor) -> None:
+    def launch_backward(
+        self, launch: Launch, dloss: Tensor, dlogsumexp: Tensor | None, stats: Tensor, dx: Tensor
+    ) -> None:
         """Launches the kernel that writes the logits' gradient to `dx`, which may be `x` itself."""
         params = kernels.BackwardParams(
             logits=self._params(launch),
             dloss=launch.values(dloss),
+            dlogsumexp=launch.values(dlogsumexp),
             stats=launch.values(stats),
             dx=launch.rows(dx),
             extras=self._extras(),
         )
-        choices, rows, cols = self._choices(), self.target.numel(), self.x.shape[-1]
+        choices = self._choices(extended=dlogsumexp is not None)
+        rows, cols = self.target.numel(), self.x.shape[-1]
         launch.run(kernels.BACKWARD, choices, params, table="one_input", rows=rows, cols=cols)
 
     def statistics(self) -> Tensor:
@@ -83,19 +96,22 @@ class Logits(NamedTuple):
         expected = (x * weights).masked_fill(weights == 0, 0).sum(-1)
         return torch.stack([largest, total, expected], -1)
 
-    def gradient(self, dloss: Tensor, stats: Tensor) -> Tensor:
+    def gradient(self, dloss: Tensor, dlogsumexp: Tensor | None, stats: Tensor) -> Tensor:
         x, z_loss, cap = self._capped(), self.loss.z_loss, self.loss.soft_cap
         largest, total, _ = stats.split(1, -1)
         probabilities = _exp_below(x, largest) / total
-        if z_loss:
-            probabilities = probabilities * (1 + 2 * z_loss * (largest + total.log()))
-        dx = (probabilities - self._smoothed_target()) * dloss[..., None]
+        growth = 1 + 2 * z_loss * (largest + total.log()) if z_loss else 1
+        unused = self.target[..., None] < 0
+        dx = (probabilities * growth - self._smoothed_target()) * dloss[..., None]
+        if dlogsumexp is not None:
+            dx = dx.masked_fill(unused, 0) + probabilities * dlogsumexp[..., None]
+            unused = unused & (dlogsumexp[..., None] == 0)
         if cap != NO_CAP:
             dx = dx * (1 - (x / cap).square())
-        return dx.masked_fill(self.target[..., None] < 0, 0)
+        return dx.masked_fill(unused, 0)
 
-    def _choices(self, merges: bool = False) -> kernels.Choices:
-        extended = self.loss.z_loss != 0 or self.loss.soft_cap != NO_CAP or merges
+    def _choices(self, extended: bool) -> kernels.Choices:
+        extended = extended or self.loss.z_loss != 0 or self.loss.soft_cap != NO_CAP
         return kernels.Choices(x=self.x.dtype, extended=extended)
 
     def _params(self, launch: Launch) -> kernels.Logits:
@@ -127,6 +143,17 @@ class Logits(NamedTuple):
         hit = (words == target).to(working_dtype(self.x.dtype))
         weights = hit * (1 - smoothing) + smoothing / self.vocabulary
         return weights.masked_fill(target >= self.vocabulary, math.nan)
+
+
+def empty_results(target: Tensor, dtype: torch.dtype) -> Results:
+    """Allocates the results for logits of this dtype."""
+    loss = empty_like(target, working_dtype(dtype))
+    return loss, torch.empty_like(loss), loss.new_empty((*loss.shape, STATISTICS))
+
+
+def or_zeros(dloss: Tensor | None, stats: Tensor) -> Tensor:
+    """Returns the loss's gradient, which autograd leaves out if only the logsumexp was used."""
+    return stats.new_zeros(stats.shape[:-1]) if dloss is None else dloss
 
 
 def merged(stats: Tensor) -> Tensor:

@@ -20,6 +20,11 @@ def check_tensor(name: str, value: object) -> None:
         raise TypeError(f"{name} is a nested tensor, but must be a dense one; pad it first")
 
 
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, int):
+        raise TypeError(f"{name} must be True or False, not {type(value).__name__}")
+
+
 def check_dtype(name: str, dtype: torch.dtype) -> None:
     if dtype not in _FLOATS:
         raise TypeError(f"{name} is {dtype}, but must be bfloat16, float16, float32 or float64")

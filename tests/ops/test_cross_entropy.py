@@ -80,6 +80,44 @@ def test_the_soft_cap_holds_infinities_and_keeps_nan(device):
     assert loss[1].isnan()
 
 
+def check_own_z_loss(device, soft_cap, linear, uses_loss=True, group=None):
+    """A z-loss that the caller builds from the logsumexp, on ignored targets too."""
+    rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
+    hidden, weight = torch.randn(6, 16), torch.randn(4096, 16) / 4
+    target, dloss = torch.tensor([0, 2047, 2048, 4095, -100, -100]), torch.randn(6) * uses_loss
+    coefficients = torch.tensor([0.1, 0, -0.1, 0.05, 0.1, 0])
+
+    whole = [t.double().requires_grad_() for t in (hidden, weight)]
+    logits = F.linear(*whole)
+    exact = (logits if soft_cap is None else soft_cap * (logits / soft_cap).tanh()).logsumexp(-1)
+    total = exact_loss(logits, target, 0.1, 0, soft_cap) * dloss + coefficients * exact.square()
+    dhidden, dweight, dlogits = torch.autograd.grad(total.sum(), [*whole, logits])
+
+    if linear:
+        own, function = [hidden, weight.chunk(ranks)[rank]], mk.linear_cross_entropy
+        expected = [dhidden, dweight.chunk(ranks)[rank]]
+    else:
+        own, function = [logits.detach().float().chunk(ranks, -1)[rank]], cross_entropy
+        expected = [dlogits.chunk(ranks, -1)[rank]]
+    own = [t.to(device).requires_grad_() for t in own]
+    options = {"group": group, "soft_cap": soft_cap, "return_logsumexp": True}
+    loss, logsumexp = function(*own, target.to(device), 0.1, **options)
+    total = coefficients * logsumexp.cpu().square() + (loss.cpu() * dloss if uses_loss else 0)
+    assert logsumexp.dtype == torch.float32
+    assert_rounds_to(logsumexp, exact.detach())
+    for ours, theirs in zip(torch.autograd.grad(total.sum(), own), expected, strict=True):
+        torch.testing.assert_close(ours.cpu(), theirs.float(), rtol=0, atol=4e-6)
+        assert not ours.cpu()[theirs == 0].any()
+
+
+@quick_builds
+@pytest.mark.parametrize("linear", [False, True])
+@pytest.mark.parametrize(("soft_cap", "uses_loss"), [(None, True), (5.0, True), (None, False)])
+def test_a_z_loss_from_the_logsumexp(device, linear, soft_cap, uses_loss):
+    check_own_z_loss(device, soft_cap, linear, uses_loss)
+    assert launch_counts.total() in (0, 2 * (4 if linear else 1))  # one each way for each chunk
+
+
 def check_linear_shard(rank):
     hidden, weight, bias = torch.randn(6, 16), torch.randn(4096, 16) / 4, torch.randn(4096)
     target, dloss = torch.tensor([0, 2047, 2048, 4095, -100, 1024]), torch.randn(6)
@@ -136,6 +174,8 @@ def run_shard(rank, folder):
     for backend in ("torch", "cuda-emulated"):
         with mk.use_backend(backend):
             check_linear_shard(rank)
+            for linear in (False, True):
+                check_own_z_loss("cpu", None, linear, group=dist.group.WORLD)
     mesh = init_device_mesh("cpu", (2,))
     with pytest.raises(NotImplementedError, match="sharding strategy"):
         cross_entropy(*(DTensor.from_local(t, mesh) for t in (logits, target)))

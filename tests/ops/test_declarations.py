@@ -74,12 +74,6 @@ RELEASED_SCHEMAS = """
 activation_backward(Tensor dy, Tensor x, Tensor? bias, str function, bool swapped=False) ->
     (Tensor, Tensor);
 activation_forward(Tensor x, Tensor? bias, str function, bool swapped=False) -> Tensor;
-cross_entropy_backward(Tensor logits, Tensor dloss, Tensor stats, Tensor target, float
-    label_smoothing, int shard=0, int shards=1) -> Tensor;
-cross_entropy_forward(Tensor logits, Tensor target, float label_smoothing, int shard=0, int
-    shards=1) -> (Tensor, Tensor);
-cross_entropy_merge(Tensor logits, Tensor target, float label_smoothing, int shard, int shards,
-    Tensor stats) -> (Tensor, Tensor);
 dropout_add_backward(Tensor dtotal, Tensor? bias, Tensor? seed, float p, ScalarType dx_dtype) ->
     (Tensor, Tensor);
 dropout_add_forward(Tensor x, Tensor? bias, Tensor residual, float p, Tensor? seed) -> Tensor;
