@@ -1,6 +1,8 @@
 """Starts real jobs on loopback, and makes sure that they end."""
 
+import atexit
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -14,12 +16,31 @@ _JOB_VARIABLES = (
     *("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "TORCHELASTIC_", "_MEGATRON_KERNELS_JOB"),
     *("PMI", "MPI_LOCAL", "OMPI_", "MV2_COMM_", "PALS_", "ALPS_", "JSM_", "FLUX_", "SLURM_"),
 )
+_PORTS = range(10000, 20000)  # below those that Linux gives to any socket that names none
+_claims = []
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """A TCP port that no other test, in this process or another, is given in the meantime.
+
+    A job binds its port seconds later. So the claim is the UDP port of the same number, which
+    this process holds for its next 100 calls.
+    """
+    if len(_claims) == 100:
+        _claims.pop(0).close()
+    for port in random.SystemRandom().sample(_PORTS, len(_PORTS)):
+        claim = socket.socket(type=socket.SOCK_DGRAM)
+        try:
+            claim.bind(("127.0.0.1", port))
+            with socket.socket() as probe:
+                probe.bind(("127.0.0.1", port))
+        except OSError:
+            claim.close()
+        else:
+            _claims.append(claim)
+            atexit.register(claim.close)
+            return port
+    raise OSError(f"found no free port in {_PORTS}")
 
 
 def environment(**extra):
