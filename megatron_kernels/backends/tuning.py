@@ -11,10 +11,23 @@ from pathlib import Path
 
 from megatron_kernels import jit
 from megatron_kernels.backends.base import Backend, Target
-from megatron_kernels.backends.schedules import Schedule
+from megatron_kernels.backends.schedules import Schedule, alternatives
 
 FORMAT = 1
 _MAX_BYTES = 2**22
+
+# The migration of the first files, by table and by today's reach.
+_ODD_CAUSAL_ROWS = {
+    "1280": Schedule(threads=64, vectors=3),
+    "2560": Schedule(threads=128, vectors=3),
+    "5120": Schedule(threads=256, vectors=3),
+    "10240": Schedule(threads=512, vectors=3),
+}
+_FORMER_ENTRIES = {
+    "softmax": _ODD_CAUSAL_ROWS,
+    "causal_softmax_backward": _ODD_CAUSAL_ROWS,
+    "softmax_dropout_backward": {"512": Schedule(threads=32, vectors=2, registers=64)},
+}
 
 _loaded: dict[Path, dict[str, str]] = {}
 _trials: dict[str, Schedule] = {}
@@ -31,9 +44,13 @@ def choose(backend: Backend, target: Target, problem: str, valid: Sequence[Sched
     path = path_for(backend, target)
     if path not in _loaded:
         _loaded[path] = stored(backend, target)
-    name = _winner(_loaded[path], problem, valid[0])
+    name, candidates = _loaded[path].get(problem), list(valid)
+    if former := _former_entry(problem):
+        kernel_and_table = problem.rpartition("/")[0]
+        name = name or _loaded[path].get(f"{kernel_and_table}/{former.reach}")
+        candidates += alternatives(target, former, sums=0)
     # The file only picks from our own list, so nothing in it reaches a compiler.
-    chosen = next((schedule for schedule in valid if str(schedule) == name), None)
+    chosen = next((schedule for schedule in candidates if str(schedule) == name), None)
     if name is not None and chosen is None:
         _warn(path, f"its schedule {name!r} for {problem}, which is not a valid one")
     return chosen or valid[0]
@@ -73,15 +90,13 @@ def store(backend: Backend, target: Target, winners: Mapping[str, Schedule]) -> 
     return path
 
 
-def _winner(winners: Mapping[str, str], problem: str, default: Schedule) -> str | None:
-    """Returns the name of a problem's stored winner, or None.
+def _former_entry(problem: str) -> Schedule | None:
+    """Returns the table entry that took a problem's rows in the first files, if it was another.
 
-    A table entry that was split from a wider one inherits its winner, until it is tuned itself.
+    Its winner serves those rows until they are tuned again.
     """
-    if problem in winners or default.replaces is None:
-        return winners.get(problem)
-    kernel_and_table = problem.rpartition("/")[0]
-    return _winner(winners, f"{kernel_and_table}/{default.replaces.reach}", default.replaces)
+    _, table, reach = problem.split("/")
+    return _FORMER_ENTRIES.get(table, {}).get(reach)
 
 
 def _identity(backend: Backend, target: Target) -> dict[str, object]:

@@ -1,4 +1,6 @@
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -96,3 +98,17 @@ def test_an_entry_that_was_cut_from_another_prefers_its_own_winner(path):
     tuning.store(BACKEND, TARGET, {narrow: Schedule(64, 5)})
     assert (causal(2047)[1], causal(3001)[1]) == ("resident64x5", "resident192x2")
     assert tuning.stored(BACKEND, TARGET) == {narrow: "resident64x5", wide: "resident192x2"}
+
+
+@pytest.mark.filterwarnings("error")
+def test_every_winner_in_a_file_of_the_first_release_is_applied(path):
+    """That release's `tuning.store` wrote the file, for these calls."""
+    released = Path(shutil.copy(Path(__file__).with_name("cuda-sm_90-32.json"), path.parent))
+    backend, applied = get_backend("cuda"), []
+    for cols, p in [(1023, 0), (2047, 0), (4095, 0), (8191, 0), (2048, 0), (512, 0.1)]:
+        x = torch.empty(1, cols, dtype=torch.bfloat16, requires_grad=True)
+        with prebuild.recording(backend, *backend.build_targets(["9.0"])) as recorded:
+            mk.scaled_masked_softmax(x, causal=True, dropout_p=p).sum().backward()
+        applied += [request.spec.label for request in recorded.requests]
+    winners = json.loads(released.read_text())["schedules"].items()
+    assert sorted(applied) == sorted(f"{key.split('/')[0]}-{name}" for key, name in winners)

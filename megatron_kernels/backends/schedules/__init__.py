@@ -67,8 +67,6 @@ def alternatives(target: Target, default: Schedule, sums: int) -> list[Schedule]
         found += [s._replace(prefetch=p, shared_sums=m) for s in found for p, m in options]
     elif default.prefetch:
         found += [s._replace(prefetch=True) for s in found]
-    if default.replaces:
-        found += alternatives(target, default.replaces, sums)
     by_name: dict[str, Schedule] = {}
     for schedule in found:
         by_name.setdefault(str(schedule), schedule)

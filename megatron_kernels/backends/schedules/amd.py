@@ -32,8 +32,8 @@ _ROWS = Table(
 _SHORT_ROWS_SHARING = _ROWS._replace(
     aligned=[
         Schedule(threads=16, vectors=1),
-        Schedule(threads=16, vectors=4, replaces=Schedule(threads=64, vectors=1)),
-        Schedule(threads=32, vectors=4, replaces=Schedule(threads=64, vectors=2)),
+        Schedule(threads=16, vectors=4),
+        Schedule(threads=32, vectors=4),
         *_ROWS.aligned[3:],
     ]
 )
@@ -87,8 +87,8 @@ TABLES = {
     "softmax_dropout_backward": Table(
         aligned=[
             Schedule(threads=16, vectors=1),
-            Schedule(threads=16, vectors=4, replaces=Schedule(threads=32, vectors=2)),
-            Schedule(threads=32, vectors=4, replaces=Schedule(threads=64, vectors=2)),
+            Schedule(threads=16, vectors=4),
+            Schedule(threads=32, vectors=4),
             *TWO_VECTORS[3:],
         ],
         fp32=TWO_VECTORS,

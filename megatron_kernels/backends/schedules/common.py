@@ -32,13 +32,13 @@ RAGGED = [
 # a power of two, five vectors a thread take half the warps.
 RAGGED_CAUSAL = [
     Schedule(threads=16, vectors=3),
-    Schedule(threads=32, vectors=5, replaces=Schedule(threads=64, vectors=3)),
+    Schedule(threads=32, vectors=5),
     Schedule(threads=64, vectors=3),
-    Schedule(threads=64, vectors=5, replaces=Schedule(threads=128, vectors=3)),
+    Schedule(threads=64, vectors=5),
     Schedule(threads=128, vectors=3),
-    Schedule(threads=128, vectors=5, replaces=Schedule(threads=256, vectors=3)),
+    Schedule(threads=128, vectors=5),
     Schedule(threads=256, vectors=3),
-    Schedule(threads=256, vectors=5, replaces=Schedule(threads=512, vectors=3)),
+    Schedule(threads=256, vectors=5),
     Schedule(threads=512, vectors=3),
     Schedule(threads=768, vectors=3),
     STREAMED,

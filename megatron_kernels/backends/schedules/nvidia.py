@@ -82,7 +82,7 @@ TABLES = {
     "softmax_dropout": Table(
         aligned=[
             Schedule(threads=16, vectors=1),
-            Schedule(threads=16, vectors=4, registers=80, replaces=Schedule(threads=32, vectors=2)),
+            Schedule(threads=16, vectors=4, registers=80),
             Schedule(threads=32, vectors=4, registers=80),
             Schedule(threads=64, vectors=4, registers=80),
             Schedule(threads=128, vectors=4, registers=80),
@@ -97,12 +97,7 @@ TABLES = {
     "softmax_dropout_backward": Table(
         aligned=[
             Schedule(threads=16, vectors=1),
-            Schedule(
-                threads=16,
-                vectors=4,
-                registers=102,
-                replaces=Schedule(threads=32, vectors=2, registers=64),
-            ),
+            Schedule(threads=16, vectors=4, registers=102),
             Schedule(threads=32, vectors=4, registers=102),
             Schedule(threads=64, vectors=4, registers=102),
             Schedule(threads=128, vectors=4, registers=102),

@@ -16,8 +16,6 @@ class Schedule(NamedTuple):
     prefetch: bool = False  # load the next row before working on this one
     shared_sums: bool = False  # keep column sums in shared memory, as far as they fit
     tier: Literal["resident", "streamed", "tiled"] = "resident"
-    # The released default for these rows, if it was another. Users' tuning files refer to it.
-    replaces: "Schedule | None" = None
 
     def __str__(self) -> str:
         """Returns the schedule's name in library labels and tuning files."""
