@@ -12,6 +12,7 @@ from megatron_kernels.ops import launch_counts
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+API = ROOT / "docs/api.md"
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -24,12 +25,19 @@ def anchors(page):
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/api.md"])
-def test_the_python_examples_run_on_kernels(name):
+@pytest.mark.parametrize("page", [ROOT / "README.md", API], ids=lambda page: page.name)
+def test_the_python_examples_run_on_kernels(page):
     launch_counts.clear()
     with mk.use_backend("cuda-emulated"):
-        exec("\n".join(blocks(ROOT / name, "python")), {})
-    assert launch_counts
+        exec("\n".join(blocks(page, "python")), {})
+    assert {backend for backend, _ in launch_counts} == {"cuda-emulated"}
+
+
+def test_every_public_name_is_documented_and_every_op_has_an_example():
+    manual, examples = API.read_text(), "".join(blocks(API, "python"))
+    for name in mk.__all__:
+        is_op = getattr(getattr(mk, name), "__module__", "").startswith("megatron_kernels.ops.")
+        assert re.search(rf"mk\.{name}\b", examples if is_op else manual), name
 
 
 @every_page

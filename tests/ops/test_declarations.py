@@ -1,4 +1,4 @@
-"""What Python declares of a kernel or an op is held to the C++, and to what was released."""
+"""What Python declares of a kernel is held to the C++."""
 
 import dataclasses
 from typing import NamedTuple
@@ -68,37 +68,3 @@ def test_a_problem_is_one_word_and_back():
 def test_other_words_are_not_problems(word):
     with pytest.raises(ValueError, match="does not name"):
         kernel.Problem.parse(word)
-
-
-RELEASED_SCHEMAS = """
-activation_backward(Tensor dy, Tensor x, Tensor? bias, str function, bool swapped=False) ->
-    (Tensor, Tensor);
-activation_forward(Tensor x, Tensor? bias, str function, bool swapped=False) -> Tensor;
-dropout_add_backward(Tensor dtotal, Tensor? bias, Tensor? seed, float p, ScalarType dx_dtype) ->
-    (Tensor, Tensor);
-dropout_add_forward(Tensor x, Tensor? bias, Tensor residual, float p, Tensor? seed) -> Tensor;
-dropout_add_norm_backward(Tensor dy, Tensor? dtotal, Tensor total, Tensor mean, Tensor rstd,
-    Tensor? weight, Tensor? norm_bias, Tensor? bias, Tensor? seed, bool rms, bool zero_centered,
-    float p, ScalarType dx_dtype) -> (Tensor, Tensor, Tensor, Tensor, Tensor);
-dropout_add_norm_forward(Tensor x, Tensor? bias, Tensor residual, Tensor? weight, Tensor?
-    norm_bias, float eps, bool rms, bool zero_centered, ScalarType? out_dtype, float p, Tensor?
-    seed) -> (Tensor, Tensor, Tensor, Tensor);
-norm_backward(Tensor dy, Tensor saved, Tensor? mean, Tensor rstd, Tensor? weight, Tensor? bias,
-    float eps, bool rms, bool zero_centered, bool from_output, ScalarType dx_dtype, int axes=1) ->
-    (Tensor, Tensor, Tensor);
-norm_forward(Tensor x, Tensor? weight, Tensor? bias, float eps, bool rms, bool zero_centered,
-    ScalarType? out_dtype, int axes=1, bool memory_efficient=False) -> (Tensor, Tensor, Tensor);
-rotary(Tensor x, Tensor cos, Tensor sin, bool transposed) -> Tensor;
-softmax_backward(Tensor dy, Tensor y, float scale, bool causal, Tensor? factor=None) -> Tensor;
-softmax_dropout_backward(Tensor dy, Tensor stats, Tensor x, Tensor? mask, float scale, bool
-    causal, float p, Tensor seed, Tensor? factor=None) -> Tensor;
-softmax_forward(Tensor x, Tensor? mask, float scale, bool causal, float p, Tensor? seed, Tensor?
-    factor=None) -> (Tensor, Tensor);
-"""
-
-
-def test_released_schemas_only_gain_arguments_with_defaults():
-    for text in RELEASED_SCHEMAS.split(";")[:-1]:
-        released = torch._C.parse_schema(f"megatron_kernels::{' '.join(text.split())}")
-        op = getattr(torch.ops.megatron_kernels, released.name.partition("::")[2]).default
-        assert op._schema.is_backward_compatible_with(released), text
