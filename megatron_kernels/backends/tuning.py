@@ -6,7 +6,7 @@ A file is JSON: {"format": 1, "backend": …, "arch": …, "lanes": …, "schedu
 import contextlib
 import json
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from megatron_kernels import jit
@@ -59,6 +59,18 @@ def choose(backend: Backend, target: Target, problem: str, valid: Sequence[Sched
 def stored(backend: Backend, target: Target) -> dict[str, str]:
     """Returns the name of each problem's winning schedule, from the target's tuning file."""
     return _read_or_warn(path_for(backend, target), _identity(backend, target))
+
+
+def damaged(paths: Iterable[Path]) -> dict[str, str]:
+    """Returns why each of these tuning files is ignored, by its name, leaving out the sound."""
+    reasons = {}
+    for path in paths:
+        backend, arch, lanes = path.stem.rsplit("-", 2)
+        try:
+            _read(path, {"format": FORMAT, "backend": backend, "arch": arch, "lanes": int(lanes)})
+        except ValueError as reason:
+            reasons[path.name] = f"{reason}. Run `megatron-kernels bench --tune` to tune again"
+    return reasons
 
 
 @contextlib.contextmanager

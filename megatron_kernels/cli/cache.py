@@ -10,6 +10,7 @@ import itertools
 from pathlib import Path
 
 from megatron_kernels import jit
+from megatron_kernels.backends.tuning import damaged
 from megatron_kernels.cli import output
 from megatron_kernels.errors import SettingError
 from megatron_kernels.jit import inventory
@@ -36,6 +37,7 @@ def run(args: argparse.Namespace) -> int:
                 "folder": root,
                 "libraries": [dataclasses.asdict(library) for library in libraries],
                 "tuning": tuning,
+                "damaged_tuning": damaged(tuning),
                 "removed": removed,
             }
         )
@@ -55,13 +57,15 @@ def _describe(root: Path, libraries: list[inventory.Library], tuning: list[Path]
     for target, group in itertools.groupby(libraries, lambda library: library.target):
         built = list(group)
         size = sum(library.bytes for library in built) / 2**20
-        damaged = sum(not library.whole for library in built)
-        rows.append((target, len(built), damaged, f"{size:.1f}"))
+        broken = sum(not library.whole for library in built)
+        rows.append((target, len(built), broken, f"{size:.1f}"))
     parts = [f"Cache: {root}"]
     if rows:
         parts.append(output.table(("target", "libraries", "damaged", "MiB"), rows))
     if not all(library.whole for library in libraries):
         parts.append("A damaged library is never loaded, and is built again when it is needed.")
     if tuning:
-        parts.append("\n".join(["Tuning results:", *(f"  {path.name}" for path in tuning)]))
+        notes = {name: f" is damaged: {reason}" for name, reason in damaged(tuning).items()}
+        lines = [f"  {path.name}{notes.get(path.name, '')}" for path in tuning]
+        parts.append("\n".join(["Tuning results:", *lines]))
     return "\n\n".join(parts)

@@ -13,6 +13,7 @@ import torch
 
 import megatron_kernels
 from megatron_kernels import backends, jit, settings, torch_private
+from megatron_kernels.backends import tuning
 from megatron_kernels.cli import output
 from megatron_kernels.errors import MegatronKernelsError
 from megatron_kernels.jit import cache, inventory, ninja
@@ -118,6 +119,7 @@ def _cache(problems: list[str]) -> Report | None:
         "writable": os.access(nearest, os.W_OK),
         "libraries": sum(len(entry.libraries()) for entry in cache.entries(root)),
         "tuning_files": len(inventory.tuning_files(root)),
+        "damaged_tuning": tuning.damaged(inventory.tuning_files(root)),
     }
 
 
@@ -142,6 +144,8 @@ def _describe(report: Report) -> str:
             f"{output.plural(found['libraries'], 'library', 'libraries')}, "
             f"{output.plural(found['tuning_files'], 'tuning file')}"
         )
+        for name, reason in found["damaged_tuning"].items():
+            parts[-1] += f"\n  {name} is damaged: {reason}"
     if report["settings"]:
         lines = [f"  {name}={value}" for name, value in report["settings"].items()]
         parts.append("\n".join(["Settings:", *lines]))

@@ -11,6 +11,7 @@ from megatron_kernels.backends import host
 from megatron_kernels.cli.main import main
 
 TUNING = "tuning/hip-gfx90a-64.json"
+SOUND = {"format": 1, "backend": "hip", "arch": "gfx90a", "lanes": 64, "schedules": {}}
 
 
 @pytest.fixture
@@ -24,7 +25,7 @@ def built(root, tmp_path):
     compiler = jit.Compiler(tuple(host.cxx()), remedy="")
     recipe = jit.Recipe("host", jit.Headers(tmp_path), ".cpp", (), ("-shared",), lambda: compiler)
     libraries = jit.build(recipe, [jit.Source("one", "int a;"), jit.Source("two", "int b;")])
-    jit.write_atomically(root / TUNING, b"{}")
+    jit.write_atomically(root / TUNING, json.dumps(SOUND).encode())
     return libraries
 
 
@@ -52,6 +53,28 @@ def test_it_shows_libraries_damage_and_tuning(root, built, capsys):
         ("two", 100, False),
     ]
     assert (report["folder"], report["tuning"]) == (str(root), [str(root / TUNING)])
+
+
+@pytest.mark.parametrize("command", ["cache", "info"])
+def test_a_damaged_tuning_file_is_named(root, command, capsys):
+    jit.cache_root(create=True)
+    for name, text in {
+        "hip-emulated-gfx90a-64.json": json.dumps(SOUND | {"backend": "hip-emulated"}),
+        "hip-gfx90a-64.json": json.dumps(SOUND)[:-9],
+        "hip-gfx942-64.json": json.dumps(SOUND),
+    }.items():
+        jit.write_atomically(root / "tuning" / name, text.encode())
+    assert main([command]) == 0
+    said = capsys.readouterr().out
+    assert said.count("is damaged") == 2
+    assert "hip-gfx90a-64.json is damaged: it cannot be read" in said
+    assert "hip-gfx942-64.json is damaged: its arch is 'gfx90a', not 'gfx942'" in said
+    assert main([command, "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert list(report.get("cache", report)["damaged_tuning"]) == [
+        "hip-gfx90a-64.json",
+        "hip-gfx942-64.json",
+    ]
 
 
 def test_clear_keeps_tuning_unless_asked(root, built, capsys):
