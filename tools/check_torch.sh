@@ -10,7 +10,7 @@ venv=$(mktemp -d)
 trap 'rm -rf "$venv"' EXIT
 "${PYTHON:-python3}" -m venv "$venv"
 "$venv/bin/python" -m pip install --quiet --no-cache-dir "${1:?name a torch, as for pip}" \
-  ninja numpy pytest pytest-xdist
+  matplotlib ninja numpy pytest pytest-xdist tabulate tqdm
 "$venv/bin/python" -c 'import torch; print("torch", torch.__version__)'
 
 # CI=true would add the slow tests.

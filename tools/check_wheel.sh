@@ -3,8 +3,9 @@
 #
 #   tools/check_wheel.sh [wheel] [sdist] [git]      (default: wheel)
 #
-# wheel and sdist are made from the working tree, and git installs the last commit. torch, ninja,
-# build and twine come from the environment of $PYTHON (default: python), which is left as it is.
+# wheel and sdist are made from the working tree, and git installs the last commit. The package's
+# dependencies, build and twine come from the environment of $PYTHON (default: python), which
+# is left as it is.
 set -euo pipefail
 
 python=$("${PYTHON:-python}" -c 'import sys; print(sys.executable)')

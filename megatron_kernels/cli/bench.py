@@ -6,7 +6,6 @@ It skips the kernels that it has tuned before.
 """
 
 import argparse
-import importlib
 import math
 import os
 import time
@@ -99,18 +98,11 @@ def _check_can_plot(path: Path) -> None:
         raise SettingError(f"--plot is {path}; it must end in {', '.join(_PLOT_FORMATS)}")
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise SettingError(f"--plot is {path}, which cannot be written; choose another file")
-    try:
-        if path.suffix.lower() != ".svg":
-            importlib.import_module("matplotlib.figure")
-    except ImportError as error:
-        raise SettingError(
-            f"--plot {path} needs matplotlib ({error}): pip install matplotlib, or name an .svg"
-        ) from None
 
 
 def _plot(results: Sequence[Measurement], title: str, path: Path) -> None:
     try:
-        plot.draw(results, title).save(path)
+        plot.draw(results, title).savefig(path)
     except OSError as error:
         raise MegatronKernelsError(f"cannot write to {path}: {error.strerror}") from None
 

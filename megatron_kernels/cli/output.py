@@ -4,37 +4,29 @@ import contextlib
 import json
 import math
 import os
+import re
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TextIO
 
+from tabulate import tabulate
+from tqdm import tqdm
+
 from megatron_kernels import messages
 from megatron_kernels.errors import MegatronKernelsError
 
 _LOG_INTERVAL = 10.0  # seconds
+_BAR = "{desc}: {n}/{total} |{bar:20}| {elapsed}"
+_NUMBER = re.compile(r"[-+.\de]*%?|-?inf|nan")  # or a dash or nothing in place of one
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """Aligned columns under a ruled header. A column of numbers is aligned right."""
     body = [[str(cell) for cell in row] for row in rows]
-    columns = list(zip(headers, *body, strict=True))
-    widths = [max(map(len, column)) for column in columns]
-    aligns = [">" if body and all(map(_is_number, column[1:])) else "<" for column in columns]
-    return "\n".join(
-        "  ".join(
-            f"{cell:{align}{width}}" for cell, align, width in zip(row, aligns, widths, strict=True)
-        ).rstrip()
-        for row in [headers, ["-" * width for width in widths], *body]
-    )
-
-
-def _is_number(cell: str) -> bool:
-    try:
-        float(cell.removesuffix("%").strip("-") or "0")
-    except ValueError:
-        return False
-    return True
+    columns = zip(*body, strict=True)
+    aligns = ["right" if all(map(_NUMBER.fullmatch, cells)) else "left" for cells in columns]
+    return tabulate(body, headers, colalign=aligns, disable_numparse=True, preserve_whitespace=True)
 
 
 def plural(count: int, one: str, many: str = "") -> str:
@@ -55,22 +47,26 @@ def _finite(obj: object) -> object:
 
 
 class Progress:
-    """A progress display, called with (done, total).
+    """A progress bar, called with (done, total).
 
-    It redraws one line on a terminal, and in a log adds one now and then.
+    It redraws one line on a terminal, and in a log adds one now and then. tqdm only formats it:
+    its own writing would fill a log with carriage returns, and fail on a full stderr.
     """
 
     def __init__(self, label: str) -> None:
         self.label = label
-        self._last_logged = time.monotonic()
+        self._began = self._last_logged = time.monotonic()
 
     def __call__(self, done: int, total: int) -> None:
-        line = f"{self.label}: {done}/{total}"
+        now = time.monotonic()
+        line = tqdm.format_meter(
+            done, total, now - self._began, prefix=self.label, ascii=True, bar_format=_BAR
+        )
         if sys.stderr and sys.stderr.isatty():
             # The cursor goes back to the start, so that any other message overwrites this one.
             messages.say(f"\x1b[K{line}" + ("\n" if done >= total else "\r"))
-        elif done >= total or time.monotonic() - self._last_logged >= _LOG_INTERVAL:
-            self._last_logged = time.monotonic()
+        elif done >= total or now - self._last_logged >= _LOG_INTERVAL:
+            self._last_logged = now
             messages.say(f"{line}\n")
 
 

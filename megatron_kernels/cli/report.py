@@ -83,7 +83,7 @@ def _fill(
             # The data are saved before a result is shown, so that what was seen is never lost.
             if drawn is None or now - drawn > _REDRAW_SECONDS:
                 drawn = now
-                folder.save_all(out, report)
+                folder.save_data_and_page(out, report)
             else:
                 folder.save_data(out, report)
             if name is not None:

@@ -51,10 +51,15 @@ def save_data(folder: Path, report: Report) -> None:
     _replace(folder / DATA, json.dumps(report.to_json(), indent=1) + "\n")
 
 
-def save_all(folder: Path, report: Report) -> None:
+def save_data_and_page(folder: Path, report: Report) -> None:
     save_data(folder, report)
     _replace(folder / PAGE, text.markdown(report, PLOT))
-    _replace(folder / PLOT, plot.draw(report.measurements(), text.title(report)).svg())
+
+
+def save_all(folder: Path, report: Report) -> None:
+    """Also draws the plot, which takes seconds and so would disturb a timing."""
+    save_data_and_page(folder, report)
+    _replace(folder / PLOT, plot.svg(plot.draw(report.measurements(), text.title(report))))
 
 
 def _replace(path: Path, content: str) -> None:

@@ -10,7 +10,6 @@ import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
-from xml.etree import ElementTree
 
 import pytest
 import toolchains
@@ -217,16 +216,6 @@ def test_bench_reports_every_op_both_ways_and_plots(run, tmp_path):
     assert len(timed) == len(WORKLOADS) * 2 * 2
     assert not report["on_gpu"]
     assert plot.read_bytes().startswith(b"\x89PNG")
-
-
-def test_an_svg_plot_needs_no_matplotlib(run, tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    bench = ["bench", "--backend", "torch", "--ops", "swiglu", "--width", "63,64"]
-    bench += ["--peers", "eager", "--plot"]  # a GPU would add torch.compile
-    assert "needs matplotlib" in run(*bench, tmp_path / "bench.pdf", status=2)
-    run(*bench, tmp_path / "bench.SVG")
-    points = ElementTree.parse(tmp_path / "bench.SVG").findall("{*}circle")
-    assert len([p for p in points if float(p.get("cy")) > 70]) == 8  # below the legend
 
 
 def test_bench_does_not_credit_a_peer_with_a_wrong_result(run, monkeypatch):

@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -79,12 +80,15 @@ def test_the_module_is_the_command_and_is_quiet_when_its_reader_leaves(tmp_path)
 
 
 def test_a_table_aligns_numbers_right():
-    assert output.table(("op", "time"), [("softmax", 1.5), ("norm", "-")]).splitlines() == [
-        "op       time",
-        "-------  ----",
-        "softmax   1.5",
-        "norm        -",
+    rows = [("softmax", "1.50", "9%"), ("  causal", "-", "100%"), ("norm", "1e-03", "")]
+    assert output.table(("op", "time", "limit"), rows).splitlines() == [
+        "op          time    limit",
+        "--------  ------  -------",
+        "softmax     1.50       9%",
+        "  causal       -     100%",
+        "norm       1e-03",
     ]
+    assert output.table(("op", "time"), []).split() == ["op", "time", "----", "------"]
 
 
 def test_json_has_no_nan(capsys):
@@ -97,7 +101,8 @@ def test_progress_does_not_flood_a_log(capsys, monkeypatch):
     progress = output.Progress("compiling")
     for done in range(1, 101):
         progress(done, 100)
-    assert capsys.readouterr() == ("", "compiling: 100/100\n")
+    out, err = capsys.readouterr()
+    assert not out and re.fullmatch(r"compiling: 100/100 \|#+\| [\d:]+\n", err)
 
 
 @pytest.mark.parametrize("words", [["cache"], ["--help"], ["--version"], ["cache", "--help"]])

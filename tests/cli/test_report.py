@@ -76,10 +76,8 @@ def test_a_killed_report_goes_on_where_it_stopped(tmp_path, capsys):
     assert "times mean nothing" in page
     assert "times mean nothing" in printed
     plot = ElementTree.parse(out / "report.svg")
-    assert "rotary_qk, bf16" in [label.text for label in plot.findall("{*}text")]
-    below_legend = [dot for dot in plot.findall("{*}circle") if float(dot.get("cy")) > 70]
-    looks = {(dot.get("stroke"), dot.get("fill")) for dot in below_legend}
-    assert len(looks) == 4  # ours and eager, each way
+    labels = {label.text for label in plot.findall(".//{*}text")}
+    assert {"rotary_qk, bf16", "eager", "backward"} <= labels
     assert {path.name for path in out.iterdir()} == {"report.json", "report.md", "report.svg"}
 
     after["environment"]["device"] = "NVIDIA H100"
