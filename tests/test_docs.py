@@ -11,7 +11,7 @@ from megatron_kernels.cli.main import COMMANDS, command_parser
 from megatron_kernels.ops import launch_counts
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 API = ROOT / "docs/api.md"
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
