@@ -1,5 +1,6 @@
 """Runs a test that takes `device` on each backend, and checks that its kernels did the work."""
 
+import compileall
 import os
 from pathlib import Path
 
@@ -42,6 +43,8 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "backends(*names): the only backends that `device` takes")
     config.addinivalue_line("markers", "slow: compiles for a long time, so needs --toolchains")
     torch.set_num_threads(1)
+    # Under PYTHONDONTWRITEBYTECODE, which many containers set, each subprocess would compile us.
+    compileall.compile_dir(config.rootpath / "megatron_kernels", quiet=2)
 
 
 def pytest_generate_tests(metafunc):
