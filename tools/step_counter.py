@@ -19,6 +19,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from megatron_kernels.megatron.attention import sdpa
+from megatron_kernels.ops import products
+from megatron_kernels.runtime.launch import Launch
+from megatron_kernels.runtime.operator import call_types
 
 BYTES_A_SECOND = 4.27e12  # of a large copy on an H200
 FLOPS = 788e12  # of a large bf16 matrix product there
@@ -60,6 +63,8 @@ def _allocate_only(op: Any, args: Any, kwargs: Any) -> Any:
 
     Small ones are filled with ones, so that a loss or a norm stays finite.
     """
+    if "out" in kwargs:
+        return kwargs["out"]
     real_of: dict[Tensor, Tensor] = {}
 
     def on_meta(tensor: Tensor) -> Tensor:
@@ -80,7 +85,7 @@ def _allocate_only(op: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _traffic(op: Any, args: Sequence[Any], kwargs: Any, outputs: list[Tensor]) -> int:
-    name, inputs = op._opname, _tensors((args, kwargs))
+    name, inputs = op._opname, _tensors((args, {**kwargs, "out": None}))
     read, written = _bytes(inputs), _bytes(outputs)
     if name in _READS_NOTHING:
         return written
@@ -88,10 +93,24 @@ def _traffic(op: Any, args: Sequence[Any], kwargs: Any, outputs: list[Tensor]) -
         return 2 * written
     if name == "index_put_":
         return 2 * _bytes(inputs[1:])
-    if name in _OVERWRITES_FIRST or (name == "baddbmm" and kwargs.get("beta") == 0):
+    if name in _OVERWRITES_FIRST or (name in _PRODUCTS and kwargs.get("beta") == 0):
         return read - _bytes(inputs[:1]) + written
     named = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False))
     return read // 2 + written if named.get("causal") else read + written
+
+
+class _CountedLaunch(Launch):
+    """Counts a kernel inside an op of several steps. It moves each tensor that it is given."""
+
+    def __init__(self, counter: "Counter") -> None:
+        super().__init__(None, torch.device("cpu"))
+        self._counter = counter
+
+    def another(self) -> Launch:
+        return _CountedLaunch(self._counter)
+
+    def run(self, kernel: Any, *_: Any, **__: Any) -> None:
+        self._counter.count(f"megatron_kernels::{kernel.name}", _bytes(self._tensors))
 
 
 class Counter(TorchDispatchMode):
@@ -116,12 +135,15 @@ class Counter(TorchDispatchMode):
         name, kwargs = op._opname, kwargs or {}
         if name in ("_fused_adamw_", "_fused_adam_"):  # reads four tensors, and writes three
             return self.count(f"aten::{name}", 7 * _bytes(args[0]))
+        if op.namespace == "megatron_kernels" and hasattr(call_types.get(name), "fill"):
+            return self._step_through(call_types[name](*args, **kwargs))
         launches = op.namespace in ("aten", "megatron_kernels")
         launches = launches and not op.is_view and name not in _NO_LAUNCH
         sizes = [t.numel() for t in _tensors((args, kwargs))]
         sizes += [math.prod(args[0])] if name in ("zeros", "ones", "full") else []
         # The norm of a gradient that was never computed could make DeepSpeed skip the step.
         skips = launches and (max(sizes, default=0) > _LARGE or "norm" in name)
+        skips = skips or op._overloadname == "dtype_out"  # a product that only a GPU has
         if skips and name == "equal":  # of values that were never computed
             return True
         result = _allocate_only(op, args, kwargs) if skips else op(*args, **kwargs)
@@ -129,8 +151,19 @@ class Counter(TorchDispatchMode):
         for output in outputs:
             self._watch(output.untyped_storage())
         if launches:
-            flops = 2 * outputs[0].numel() * args[-1].shape[-2] if name in _PRODUCTS else 0
+            depth = _tensors(args)[-1].shape[-2] if name in _PRODUCTS else 0
+            flops = 2 * outputs[0].numel() * depth if depth else 0
             self.count(f"{op.namespace}::{name}", _traffic(op, args, kwargs, outputs), flops)
+        return result
+
+    def _step_through(self, call: Any) -> Any:
+        """Counts the products, kernels and scratch memory of one of our ops of several steps."""
+        with self:
+            result = call.outputs()
+            call.fill(_CountedLaunch(self), *_tensors(result))
+        for output in _tensors(result):
+            if output.numel() <= _LARGE:
+                output.fill_(1)
         return result
 
     def _watch(self, storage: torch.UntypedStorage) -> None:
@@ -168,7 +201,7 @@ class _FlashAttention(torch.autograd.Function):
 
 
 def use_gpu_kernels(counter: Counter) -> None:
-    """Makes attention and dropout count as on a GPU, where torch picks other kernels than here."""
+    """Makes attention, dropout and sums of products count as on a GPU, which has other kernels."""
 
     def attention(q: Tensor, k: Tensor, v: Tensor, *_: Any, is_causal: bool, **__: Any) -> Tensor:
         return _FlashAttention.apply(counter, is_causal, q, k, v)
@@ -177,6 +210,7 @@ def use_gpu_kernels(counter: Counter) -> None:
         return torch.native_dropout(x, p, True)[0] if training and p else x
 
     F.scaled_dot_product_attention, F.dropout = attention, dropout
+    products.multiplies_into_fp32 = lambda device, dtype: True
     sdpa.examine = lambda problem: sdpa.Verdict(
         None, problem.layouts[0][0] != problem.layouts[1][0]
     )

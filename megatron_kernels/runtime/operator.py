@@ -37,6 +37,7 @@ from megatron_kernels.runtime.launch import Launch
 
 NAMESPACE = "megatron_kernels"
 _library = torch.library.Library(NAMESPACE, "DEF")
+call_types: dict[str, Any] = {}  # each op's class, by the op's name
 
 Arguments = ParamSpec("Arguments")
 Results = TypeVar("Results", covariant=True)
@@ -101,6 +102,7 @@ class _Operator:
         self.float_fields = tuple(f for f, kind in self._kinds.items() if kind is _KINDS[float])
 
         name = re.sub("(?<=.)(?=[A-Z])", "_", call_type.__name__).lower()
+        call_types[name] = call_type
         self._gradient = Gradient(call_type, f"{NAMESPACE}::{name}")
         self.op = self._define(name)
         self.dynamic_op: Any = (

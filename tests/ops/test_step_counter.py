@@ -1,0 +1,59 @@
+"""tools/step_counter.py, against counts by hand."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from op_checks import BF16
+
+import megatron_kernels as mk
+from megatron_kernels.ops import products
+
+TOKENS, FEATURES, WORDS = 8192, 1024, 32768
+LOGITS = TOKENS * WORDS * 2  # bytes
+PRODUCT = 2 * TOKENS * FEATURES * WORDS / 788e12  # seconds
+
+pytestmark = pytest.mark.skipif(
+    "dtype_out" not in torch.ops.aten.addmm.overloads(), reason="this torch has no fp32 products"
+)
+
+
+@pytest.fixture
+def counter(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "tools")
+    monkeypatch.setattr(products, "multiplies_into_fp32", lambda device, dtype: True)
+    import step_counter
+
+    return step_counter.Counter()
+
+
+def count_linear_loss(counter, **options):
+    hidden = torch.empty(TOKENS, FEATURES, dtype=BF16, requires_grad=True)
+    weight = torch.empty(WORDS, FEATURES, dtype=BF16, requires_grad=True)
+    target = torch.zeros(TOKENS, dtype=torch.int64)
+    with counter:
+        mk.linear_cross_entropy(hidden, weight, target, **options).sum().backward()
+    return sum(tally.seconds for name, tally in counter.tallies.items() if name.endswith("mm"))
+
+
+def test_the_work_and_the_memory_inside_the_linear_loss_count(counter):
+    assert count_linear_loss(counter) == pytest.approx(4 * PRODUCT)
+    for way, passes in (("forward", 1), ("backward", 2)):
+        tally = counter.tallies[f"megatron_kernels::cross_entropy_{way}"]
+        assert tally.launches == 10
+        assert tally.bytes == pytest.approx(passes * LOGITS, rel=0.01)
+    inputs, chunk, fp32_sum = (
+        (TOKENS + WORDS) * FEATURES * 2,
+        TOKENS * 3328 * 2,
+        TOKENS * FEATURES * 4,
+    )
+    assert counter.peak_bytes == pytest.approx(2 * inputs + chunk + fp32_sum, rel=0.01)
+
+
+def test_an_out_tensor_is_read_only_if_it_is_also_an_input(counter):
+    a, b, c = (torch.empty(512, 512) for _ in range(3))
+    with counter:
+        torch.mul(a, b, out=c)
+        torch.addmm(c, a, b, out=c)
+    assert counter.tallies["aten::mul"].bytes == 3 * a.nbytes
+    assert counter.tallies["aten::addmm"].bytes == 4 * a.nbytes
