@@ -47,14 +47,25 @@ INPUTS = {
 }
 
 
+BY_ELEMENT = {"redo"}  # the tables of kernels that move next to nothing
+
+
+def table_of(request: Request) -> str:
+    return request.problem.split("/")[1]
+
+
 def is_tuned(request: Request) -> bool:
     other_rows = re.search("-(fp16|fp32|ragged)", request.spec.label)
-    return request.target.arch in TUNED_ARCHS and not other_rows
+    return (
+        request.target.arch in TUNED_ARCHS
+        and not other_rows
+        and table_of(request) not in BY_ELEMENT
+    )
 
 
 def row_loads(request: Request) -> int:
     """The 16-byte loads that a thread should have in flight together."""
-    schedule, table_name = request.schedules[0], request.problem.split("/")[1]
+    schedule, table_name = request.schedules[0], table_of(request)
     if schedule.tier == "streamed" and table_name != "rotary":
         return schedule.vectors  # a pass may read only one of the tensors
     return schedule.vectors * INPUTS.get(table_name, 1)
@@ -66,6 +77,8 @@ def fault(request: Request, usage: Usage, recorded_warps: dict[str, int]) -> str
         return ""
     if usage.spilled_bytes:
         return "spills"
+    if table_of(request) in BY_ELEMENT:
+        return ""
     small_mask = "-fp32-masked" in label  # four keys to a vector, so four bytes of mask
     allowed = MERGED_STATISTICS if "-extended" in label else STATISTICS
     if not usage.wide_loads or (usage.narrow_accesses > allowed and not small_mask):

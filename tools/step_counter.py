@@ -110,7 +110,10 @@ class _CountedLaunch(Launch):
         return _CountedLaunch(self._counter)
 
     def run(self, kernel: Any, *_: Any, **__: Any) -> None:
-        self._counter.count(f"megatron_kernels::{kernel.name}", _bytes(self._tensors))
+        idle = kernel.name == "redo_weight_gradient"  # unless a promise is broken
+        self._counter.count(
+            f"megatron_kernels::{kernel.name}", 0 if idle else _bytes(self._tensors)
+        )
 
 
 class Counter(TorchDispatchMode):

@@ -66,6 +66,16 @@ def _cross_entropy(liger: Any, inputs: Inputs) -> Forward:
     )
 
 
+def _linear_cross_entropy(liger: Any, inputs: Inputs) -> Forward:
+    """Returns Liger's mean loss in three products, with no mask, summed in fp32 as ours is."""
+    inputs["weights"] = torch.ones_like(inputs["weights"])
+    x, weight, target = inputs["x"], inputs["weight"], inputs["target"].flatten()
+    options = {"label_smoothing": LABEL_SMOOTHING, "accum_dtype": torch.float32}
+    return lambda: liger.liger_fused_linear_cross_entropy(
+        x.flatten(0, -2), weight, target, **options
+    )
+
+
 def _rotary(liger: Any, inputs: Inputs) -> Forward:
     """Returns Liger's rotary embedding, and changes the inputs to suit it.
 
@@ -85,8 +95,8 @@ def _rotary(liger: Any, inputs: Inputs) -> Forward:
     return forward
 
 
-# Its linear cross entropy is left out. It cuts its chunks by the ratio of features to words, so the
-# few features of our workload would give it one token a chunk.
+# Its linear loss cuts its chunks by the ratio of features to words, so the few features of the
+# workload in four products would give it one token a chunk.
 CALLS: dict[str, Callable[[Any, Inputs], Forward]] = {
     "plain_softmax": _softmax,
     "layer_norm": _layer_norm,
@@ -95,6 +105,7 @@ CALLS: dict[str, Callable[[Any, Inputs], Forward]] = {
     "swiglu": _gated("liger_swiglu"),
     "gated_gelu_tanh": _gated("liger_geglu"),
     "cross_entropy": _cross_entropy,
+    "linear_cross_entropy_promised": _linear_cross_entropy,
     "rotary": _rotary,
     "rotary_qk": _rotary,
 }

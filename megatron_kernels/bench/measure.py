@@ -44,7 +44,8 @@ def measure(case: Case, timer: Timer, peers: Sequence[str]) -> Iterator[Measurem
 def measure_ours(case: Case, timer: Timer) -> list[Measurement]:
     inputs = case.workload.inputs(case.maker(timer.device))
     sizes = least_bytes(case, inputs)
-    return _both_ways(case, inputs, timer, OURS, lambda: case.forward(inputs), sizes)
+    joint = sizes[1] == 0  # forward does backward's work
+    return _both_ways(case, inputs, timer, OURS, lambda: case.forward(inputs), sizes, joint)
 
 
 def measure_peer(case: Case, timer: Timer, peer: str) -> list[Measurement]:

@@ -30,9 +30,12 @@ def default_widths(workload: Workload) -> Sequence[int]:
 def case_of_size(workload: Workload, cols: int, dtype: torch.dtype, mib: float) -> Case:
     """Returns a case whose tensors have about `mib` MiB.
 
-    Attention scores get twice that, or up to eight times to be square.
+    Attention scores get twice that, or up to eight times to be square. Logits that are taken in
+    chunks of tokens get eight times, to have several chunks.
     """
     elements = int(mib * 2**20) // dtype.itemsize
+    if workload.name == "linear_cross_entropy_promised":
+        elements *= 8
     if workload.op == "softmax":
         queries = min(cols, max(1, 8 * elements // cols))
         heads = min(4, max(1, 8 * elements // (queries * cols)))

@@ -211,14 +211,17 @@ def _cross_entropy(name: str, like: str = "", **options: Any) -> Workload:
     )
 
 
+def _output_layer(make: Maker, features: int) -> Inputs:
+    x = make.normal((*make.shape[:-1], features), make.dtypes.x)
+    weight = make.normal((make.shape[-1], features), make.dtypes.parameters).mul_(features**-0.5)
+    return {"x": x.requires_grad_(), "weight": weight.requires_grad_()}
+
+
 def _linear_cross_entropy() -> Workload:
     """Returns the workload of linear_cross_entropy, whose case shape is that of the logits."""
 
     def inputs(make: Maker) -> Inputs:
-        x = make.normal((*make.shape[:-1], FEATURES), make.dtypes.x).requires_grad_()
-        weight = make.normal((make.shape[-1], FEATURES), make.dtypes.parameters)
-        weight.mul_(FEATURES**-0.5).requires_grad_()
-        return {"x": x, "weight": weight, "bias": make.parameter(0), "target": _target(make)}
+        return {**_output_layer(make, FEATURES), "bias": make.parameter(0), "target": _target(make)}
 
     def fused(_: Dtypes, x: Tensor, weight: Tensor, bias: Tensor, target: Tensor) -> Tensor:
         return mk.linear_cross_entropy(x, weight, target, LABEL_SMOOTHING, bias=bias)
@@ -228,6 +231,26 @@ def _linear_cross_entropy() -> Workload:
 
     name = "linear_cross_entropy"
     return Workload(name, name, inputs, fused, eager, passes=(2, 6), mixes="parameters")
+
+
+def _linear_in_three_products() -> Workload:
+    """Returns the workload that keeps its promise: its result is the masked mean loss."""
+
+    def inputs(make: Maker) -> Inputs:
+        # A job's features for a job's tokens, so that the timing is of the products.
+        features = 2048 if math.prod(make.shape[:-1]) >= 4096 else FEATURES
+        weights = (make.uniform(*make.shape[:-1]) < 0.9).float()
+        return {**_output_layer(make, features), "target": _target(make), "weights": weights}
+
+    def fused(_: Dtypes, x: Tensor, weight: Tensor, target: Tensor, weights: Tensor) -> Tensor:
+        loss = mk.linear_cross_entropy(x, weight, target, LABEL_SMOOTHING, token_weights=weights)
+        return (loss * weights).mean()
+
+    def eager(_: Drop, x: Tensor, weight: Tensor, target: Tensor, weights: Tensor) -> Tensor:
+        return (_eager_loss(F.linear(x, weight), target) * weights).mean()
+
+    op = "linear_cross_entropy"
+    return Workload(f"{op}_promised", op, inputs, fused, eager, passes=(6, 0), like=op)
 
 
 def _rotary_inputs(make: Maker) -> Inputs:
@@ -292,6 +315,7 @@ WORKLOADS = {
         _cross_entropy("cross_entropy"),
         _cross_entropy("cross_entropy_capped", like="cross_entropy", z_loss=0.01, soft_cap=8.0),
         _linear_cross_entropy(),
+        _linear_in_three_products(),
         Workload(
             "rotary",
             "rotary",

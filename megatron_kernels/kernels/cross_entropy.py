@@ -1,4 +1,4 @@
-"""The kernels of cross_entropy.h."""
+"""The kernels of cross_entropy.h and linear_cross_entropy.h."""
 
 from typing import NamedTuple
 
@@ -47,6 +47,21 @@ class BackwardParams(NamedTuple):
     extras: Extras
 
 
+class RedoChoices(NamedTuple):
+    x: torch.dtype
+
+
+class RedoParams(NamedTuple):
+    needed: Pointer
+    hidden: Logits
+    weight: Matrix
+    dloss: Pointer
+    stats: Pointer
+    dweight: Pointer
+    tokens: int
+    extras: Extras
+
+
 FORWARD = Kernel(
     "cross_entropy_forward",
     "common/cross_entropy.h",
@@ -60,4 +75,11 @@ BACKWARD = Kernel(
     "CrossEntropyBackward<{x}, {schedule}, {extended}>",
     Choices,
     BackwardParams,
+)
+REDO = Kernel(
+    "redo_weight_gradient",
+    "common/linear_cross_entropy.h",
+    "RedoWeightGradient<{x}, {schedule}>",
+    RedoChoices,
+    RedoParams,
 )

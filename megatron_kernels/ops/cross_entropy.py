@@ -53,21 +53,23 @@ def vocab_parallel_cross_entropy(
     """
     check_tensor("logits", logits)
     check_flag("return_logsumexp", return_logsumexp)
-    target, cap = as_words(target), as_cap(soft_cap)
+    options = Loss(label_smoothing, z_loss, as_cap(soft_cap))
+    loss, logsumexp, _ = results_over_ranks(logits, as_words(target), options, group)
+    return (loss, logsumexp) if return_logsumexp else loss
+
+
+def results_over_ranks(
+    logits: Tensor, target: Tensor, loss: Loss, group: "dist.ProcessGroup | None"
+) -> Results:
     shard, shards = shard_of(group)
+    smoothing, z_loss, cap = loss
     if shards == 1:
-        loss, logsumexp, _ = cross_entropy_forward(
-            logits, target, label_smoothing, shard, shards, z_loss, cap
-        )
-        return (loss, logsumexp) if return_logsumexp else loss
+        return cross_entropy_forward(logits, target, smoothing, shard, shards, z_loss, cap)
     _, _, own = cross_entropy_forward(
-        logits.detach(), target, label_smoothing, shard, shards, z_loss, cap
+        logits.detach(), target, smoothing, shard, shards, z_loss, cap
     )
     stats = gathered(own, group)
-    loss, logsumexp, _ = cross_entropy_merge(
-        logits, target, label_smoothing, shard, shards, stats, z_loss, cap
-    )
-    return (loss, logsumexp) if return_logsumexp else loss
+    return cross_entropy_merge(logits, target, smoothing, shard, shards, stats, z_loss, cap)
 
 
 class CrossEntropyForward(NamedTuple):

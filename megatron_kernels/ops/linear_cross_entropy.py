@@ -1,47 +1,15 @@
-"""The output layer and its cross entropy together, a chunk of the vocabulary at a time.
+"""The output layer and its cross entropy together, without all the logits."""
 
-Forward keeps three numbers a token. Backward computes each chunk's logits again, and turns them
-into their gradient where they lie: four matrix products, where stored logits need three.
-"""
-
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_kernels.ops.logits import (
-    STATISTICS,
-    Logits,
-    Loss,
-    Results,
-    add_over_ranks,
-    as_cap,
-    as_words,
-    empty_results,
-    gathered,
-    merged,
-    or_zeros,
-    shard_of,
-)
-from megatron_kernels.ops.products import ProductSum, multiply
-from megatron_kernels.runtime.arguments import (
-    check_dtype,
-    check_flag,
-    check_like,
-    check_range,
-    check_rows,
-    check_tensor,
-    gradient_for,
-    working_dtype,
-)
-from megatron_kernels.runtime.launch import Launch
-from megatron_kernels.runtime.operator import define
-
-_MOST_CHUNKS = 10  # more would save little memory, and cost launches
-_LEAST_CHUNK = 1024  # words, so that a product still fills the device
-_CHUNK_STEP = 128  # words, so that it has whole tiles
+from megatron_kernels.ops.logits import add_over_ranks, as_cap, as_words, gathered, shard_of
+from megatron_kernels.ops.token_chunks import ThreeProducts, has_three_products
+from megatron_kernels.ops.word_chunks import LinearCrossEntropyForward, linear_cross_entropy_forward
+from megatron_kernels.runtime.arguments import check_constant, check_flag, check_like, check_tensor
 
 
 def linear_cross_entropy(
@@ -56,32 +24,59 @@ def linear_cross_entropy(
     soft_cap: float | None = None,
     reduce_hidden_gradient: bool = True,
     return_logsumexp: bool = False,
+    main_grad: Tensor | None = None,
+    token_weights: Tensor | None = None,
+    broken_promises: Tensor | None = None,
 ) -> Any:
     """`vocab_parallel_cross_entropy` of `F.linear(hidden, weight, bias)`, without all its logits.
 
     The products are in the dtype of `hidden`. With `group`, `weight` and `bias` are this rank's
     words; `reduce_hidden_gradient=False` then leaves the gradient of `hidden` as this rank's share.
+    With `main_grad`, backward adds the gradient of `weight` to that, and returns none for it.
+
+    `token_weights` promises that the loss's gradient will be a multiple of them, which saves one of
+    four products. They change no result. If the promise is broken, backward is many times slower,
+    and adds 1 to `broken_promises`.
     """
     check_tensor("hidden", hidden)
     check_tensor("weight", weight)
     check_flag("reduce_hidden_gradient", reduce_hidden_gradient)
     check_flag("return_logsumexp", return_logsumexp)
     target, cap = as_words(target), as_cap(soft_cap)
+    _check_beside(hidden, "main_grad", main_grad, weight.shape)
+    _check_beside(hidden, "token_weights", token_weights, target.shape)
+    _check_beside(hidden, "broken_promises", broken_promises, ())
+    check_like("broken_promises", broken_promises, (), torch.int64)
     shard, shards = shard_of(group)
-    options = (label_smoothing, z_loss, cap, shard, shards)
-    if shards == 1:
-        loss, logsumexp, _ = linear_cross_entropy_forward(
-            hidden, weight, bias, target, *options, None
-        )
-        return (loss, logsumexp) if return_logsumexp else loss
-
-    with torch.no_grad():
-        _, _, own = linear_cross_entropy_forward(hidden, weight, bias, target, *options, None)
-    if reduce_hidden_gradient:
+    if shards > 1 and reduce_hidden_gradient:
         hidden = _AddGradientOverRanks.apply(hidden, group)
-    stats = gathered(own, group)
-    loss, logsumexp, _ = linear_cross_entropy_forward(hidden, weight, bias, target, *options, stats)
+    arguments = (hidden, weight, bias, target, label_smoothing, z_loss, cap, shard, shards)
+
+    if token_weights is not None and not return_logsumexp and not torch.compiler.is_compiling():
+        call = LinearCrossEntropyForward(*arguments, None, main_grad)
+        if has_three_products(call):
+            return ThreeProducts.apply(hidden, weight, call, group, token_weights, broken_promises)
+    stats = None
+    if shards > 1:
+        with torch.no_grad():
+            _, _, own = linear_cross_entropy_forward(*arguments, None, None)
+        stats = gathered(own, group)
+    loss, logsumexp, _ = linear_cross_entropy_forward(*arguments, stats, main_grad)
     return (loss, logsumexp) if return_logsumexp else loss
+
+
+def _check_beside(hidden: Tensor, name: str, tensor: Tensor | None, shape: tuple[int, ...]) -> None:
+    if tensor is None:
+        return
+    check_tensor(name, tensor)
+    check_constant(name, tensor)
+    if tensor.layout is not torch.strided or tensor.is_complex():
+        raise TypeError(f"{name} must be a dense tensor of real numbers")
+    if tensor.shape != shape or tensor.device != hidden.device:
+        raise ValueError(
+            f"{name} has shape {list(tensor.shape)} on {tensor.device}, but must have "
+            f"{list(shape)} on {hidden.device}, to suit hidden, weight and target"
+        )
 
 
 class _AddGradientOverRanks(torch.autograd.Function):
@@ -95,174 +90,3 @@ class _AddGradientOverRanks(torch.autograd.Function):
         total = dx.clone()
         add_over_ranks(total, ctx.group)
         return total, None
-
-
-class LinearCrossEntropyForward(NamedTuple):
-    hidden: Tensor
-    weight: Tensor
-    bias: Tensor | None
-    target: Tensor
-    label_smoothing: float
-    z_loss: float
-    soft_cap: float
-    shard: int
-    shards: int
-    shard_stats: Tensor | None  # from such a call on each shard; then this one only merges them
-
-    @property
-    def loss(self) -> Loss:
-        return Loss(self.label_smoothing, self.z_loss, self.soft_cap)
-
-    def check(self) -> None:
-        hidden, weight = self.hidden, self.weight
-        check_rows("hidden", hidden)
-        check_dtype("weight", weight.dtype)
-        if weight.dim() != 2 or weight.shape[1] != hidden.shape[-1] or weight.numel() == 0:
-            raise ValueError(
-                f"weight has shape {list(weight.shape)}, but must be [words, features], with a "
-                f"word or more and the one or more features of hidden, {list(hidden.shape)}"
-            )
-        check_like("bias", self.bias, weight.shape[:1])
-        check_like("target", self.target, hidden.shape[:-1], torch.int64)
-        check_range("shard", self.shard, 0, self.shards - 1)
-        check_like("shard_stats", self.shard_stats, (self.shards, *self.target.shape, STATISTICS))
-        self.loss.check()
-
-    def outputs(self) -> Results:
-        """Allocates the results. Until all shards are merged, only the statistics are valid."""
-        return empty_results(self.target, self.hidden.dtype)
-
-    def fill(self, launch: Launch | None, loss: Tensor, logsumexp: Tensor, stats: Tensor) -> None:
-        if self.shard_stats is not None:
-            self.merge(self.shard_stats, loss, logsumexp, stats)
-        elif launch is None:
-            parts = torch.stack([logits.statistics() for _, _, logits in self.chunks()])
-            self.merge(parts, loss, logsumexp, stats)
-        else:
-            for words, _, logits in self.chunks():
-                logits.launch_forward(
-                    launch.another(), loss, logsumexp, stats, merges=words.start > 0
-                )
-
-    def merge(self, parts: Tensor, loss: Tensor, logsumexp: Tensor, stats: Tensor) -> None:
-        stats.copy_(merged(parts).view(stats.shape))
-        for output, value in zip((loss, logsumexp), self.loss.of(self.target, stats), strict=False):
-            output.copy_(value)
-
-    def chunks(self) -> Iterator[tuple[slice, Tensor, Logits]]:
-        """Yields each chunk's slice of words, its weight in the products' dtype, and its logits.
-
-        Each chunk's logits overwrite those of the one before.
-        """
-        hidden = self.hidden.reshape(-1, self.weight.shape[1])
-        target = self.target.flatten().contiguous()
-        tokens, own_words = len(hidden), len(self.weight)
-        size = chunk_words(own_words)
-        memory = hidden.new_empty(tokens * size)
-        for start in range(0, own_words, size):
-            words = slice(start, start + size)
-            weight = self.weight[words].to(hidden.dtype)
-            x = memory[: tokens * len(weight)].view(tokens, len(weight))
-            multiply(hidden, weight.T, x, None if self.bias is None else self.bias[words])
-            first_word, vocabulary = own_words * self.shard + start, own_words * self.shards
-            yield words, weight, Logits(x, target, first_word, vocabulary, self.loss)
-
-    def save(self, ctx: Any, loss: Tensor, logsumexp: Tensor, stats: Tensor) -> None:
-        ctx.options = (self.label_smoothing, self.z_loss, self.soft_cap, self.shard, self.shards)
-        ctx.save_for_backward(self.hidden, self.weight, self.bias, self.target, stats)
-
-    @staticmethod
-    def backward(
-        ctx: Any, dloss: Tensor | None, dlogsumexp: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        hidden, weight, bias, target, stats = ctx.saved_tensors
-        label_smoothing, z_loss, soft_cap, shard, shards = ctx.options
-        return linear_cross_entropy_backward(
-            hidden,
-            weight,
-            bias,
-            target,
-            label_smoothing,
-            z_loss,
-            soft_cap,
-            shard,
-            shards,
-            or_zeros(dloss, stats),
-            dlogsumexp,
-            stats,
-            wants_hidden=ctx.needs_input_grad[0],
-            wants_weight=ctx.needs_input_grad[1],
-        )
-
-
-class LinearCrossEntropyBackward(NamedTuple):
-    hidden: Tensor
-    weight: Tensor
-    bias: Tensor | None
-    target: Tensor
-    label_smoothing: float
-    z_loss: float
-    soft_cap: float
-    shard: int
-    shards: int
-    dloss: Tensor
-    dlogsumexp: Tensor | None
-    stats: Tensor  # over all shards
-    wants_hidden: bool  # a gradient that is not wanted costs no product, and has no elements
-    wants_weight: bool
-
-    def forward(self) -> LinearCrossEntropyForward:
-        return LinearCrossEntropyForward(
-            hidden=self.hidden,
-            weight=self.weight,
-            bias=self.bias,
-            target=self.target,
-            label_smoothing=self.label_smoothing,
-            z_loss=self.z_loss,
-            soft_cap=self.soft_cap,
-            shard=self.shard,
-            shards=self.shards,
-            shard_stats=None,
-        )
-
-    def check(self) -> None:
-        self.forward().check()
-        dtype = working_dtype(self.hidden.dtype)
-        check_like("dloss", self.dloss, self.target.shape, dtype)
-        check_like("dlogsumexp", self.dlogsumexp, self.target.shape, dtype)
-        check_like("stats", self.stats, (*self.target.shape, STATISTICS), dtype)
-
-    def outputs(self) -> tuple[Tensor, Tensor, Tensor]:
-        return (
-            gradient_for(self.hidden if self.wants_hidden else None, self.hidden),
-            gradient_for(self.weight if self.wants_weight else None, self.hidden),
-            gradient_for(self.bias, self.hidden),
-        )
-
-    def fill(self, launch: Launch | None, dhidden: Tensor, dweight: Tensor, dbias: Tensor) -> None:
-        hidden = self.hidden.reshape(-1, self.weight.shape[1])
-        dloss, stats = self.dloss.flatten().contiguous(), self.stats.reshape(-1, STATISTICS)
-        dlogsumexp = None if self.dlogsumexp is None else self.dlogsumexp.flatten().contiguous()
-        shares = ProductSum(dhidden.view(-1, hidden.shape[1]))
-        for words, weight, logits in self.forward().chunks():
-            dlogits = logits.x
-            if launch is None:
-                dlogits.copy_(logits.gradient(dloss, dlogsumexp, stats))
-            else:
-                logits.launch_backward(launch.another(), dloss, dlogsumexp, stats, dlogits)
-            if self.wants_weight:
-                multiply(dlogits.T, hidden, dweight[words])
-            if self.bias is not None:
-                dbias[words] = dlogits.sum(0)
-            if self.wants_hidden:
-                shares.add(dlogits, weight)
-        shares.finish()
-
-
-def chunk_words(words: int) -> int:
-    steps = -(-words // (_MOST_CHUNKS * _CHUNK_STEP))
-    return min(words, max(_LEAST_CHUNK, steps * _CHUNK_STEP))
-
-
-linear_cross_entropy_forward = define(LinearCrossEntropyForward)
-linear_cross_entropy_backward = define(LinearCrossEntropyBackward)

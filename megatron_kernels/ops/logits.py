@@ -63,11 +63,11 @@ class Logits(NamedTuple):
     ) -> None:
         """Launches the forward kernel. With `merges`, it adds to the statistics in `stats`."""
         params = kernels.ForwardParams(
-            logits=self._params(launch),
+            logits=self.params(launch),
             loss=launch.values(loss),
             logsumexp=launch.values(logsumexp),
             stats=launch.values(stats),
-            extras=self._extras(),
+            extras=self.extras(),
             merges=merges,
         )
         choices, rows, cols = self._choices(merges), self.target.numel(), self.x.shape[-1]
@@ -78,12 +78,12 @@ class Logits(NamedTuple):
     ) -> None:
         """Launches the kernel that writes the logits' gradient to `dx`, which may be `x` itself."""
         params = kernels.BackwardParams(
-            logits=self._params(launch),
+            logits=self.params(launch),
             dloss=launch.values(dloss),
             dlogsumexp=launch.values(dlogsumexp),
             stats=launch.values(stats),
             dx=launch.rows(dx),
-            extras=self._extras(),
+            extras=self.extras(),
         )
         choices = self._choices(extended=dlogsumexp is not None)
         rows, cols = self.target.numel(), self.x.shape[-1]
@@ -114,7 +114,7 @@ class Logits(NamedTuple):
         extended = extended or self.loss.z_loss != 0 or self.loss.soft_cap != NO_CAP
         return kernels.Choices(x=self.x.dtype, extended=extended)
 
-    def _params(self, launch: Launch) -> kernels.Logits:
+    def params(self, launch: Launch) -> kernels.Logits:
         return kernels.Logits(
             x=launch.matrix(self.x, self.x.shape[-1]),
             target=launch.values(self.target),
@@ -124,7 +124,7 @@ class Logits(NamedTuple):
             on_each=self.loss.label_smoothing / self.vocabulary,
         )
 
-    def _extras(self) -> kernels.Extras:
+    def extras(self) -> kernels.Extras:
         cap = self.loss.soft_cap
         return kernels.Extras(
             z_loss=self.loss.z_loss,

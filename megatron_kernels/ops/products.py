@@ -22,6 +22,23 @@ def multiply(a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None = None) -> N
         out.copy_(product)
 
 
+def add_product(
+    total: Tensor, a: Tensor, b: Tensor, *, overwrites: bool = False, scratch: Tensor | None = None
+) -> None:
+    """Adds `a @ b` to a total in fp32 or wider, or with `overwrites` starts the total with it."""
+    if prebuild.state.recording is not None:
+        return
+    beta = 0 if overwrites else 1
+    if a.dtype == total.dtype:
+        torch.addmm(total, a, b, beta=beta, out=total)
+    elif multiplies_into_fp32(a.device, a.dtype):
+        torch.addmm(total, a, b, beta=beta, out_dtype=torch.float32, out=total)
+    elif overwrites:
+        multiply(a, b, total)
+    else:
+        total += torch.mm(a, b, out=a.new_empty(total.shape) if scratch is None else scratch)
+
+
 class ProductSum:
     """Adds products in fp32 or wider. `finish` rounds their total into `out`."""
 
@@ -31,15 +48,7 @@ class ProductSum:
         self._total = out.zero_() if out.dtype == wide else torch.zeros_like(out, dtype=wide)
 
     def add(self, a: Tensor, b: Tensor) -> None:
-        total = self._total
-        if prebuild.state.recording is not None:
-            return
-        if a.dtype == total.dtype:
-            torch.addmm(total, a, b, out=total)
-        elif multiplies_into_fp32(a.device, a.dtype):
-            torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
-        else:
-            total += torch.mm(a, b, out=self._out)
+        add_product(self._total, a, b, scratch=self._out)
 
     def finish(self) -> None:
         self._out.copy_(self._total)

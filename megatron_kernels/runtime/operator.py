@@ -67,9 +67,14 @@ _KINDS: dict[object, _Kind] = {
 }
 
 
-def define(call_type: Callable[Arguments, Call[Results]]) -> Callable[Arguments, Results]:
-    """Registers the op, and returns the function that calls it, with the class's arguments."""
-    operator = _Operator(call_type)
+def define(
+    call_type: Callable[Arguments, Call[Results]], adds_to: str = ""
+) -> Callable[Arguments, Results]:
+    """Registers the op, and returns the function that calls it, with the class's arguments.
+
+    `adds_to` names an argument that the op changes. It is then `<name>_adding`, with no gradient.
+    """
+    operator = _Operator(call_type, adds_to)
     op, dynamic_op, call_eagerly = operator.op, operator.dynamic_op, operator.call_eagerly
     fields, float_fields = operator.fields, operator.float_fields
 
@@ -92,9 +97,11 @@ class _Operator:
     A call goes down through `call_eagerly`, autograd, `run`, the dispatcher and `execute`.
     """
 
-    def __init__(self, call_type: Any) -> None:
-        self._call_type = call_type
+    def __init__(self, call_type: Any, adds_to: str) -> None:
+        self._call_type, self._adds_to = call_type, adds_to
         self._kinds = {field: _KINDS[hint] for field, hint in call_type.__annotations__.items()}
+        if adds_to:
+            self._kinds[adds_to] = self._kinds[adds_to]._replace(in_schema="Tensor(a!)?")
         self._accepted = [kind.accepted for kind in self._kinds.values()]
         self._tensor_slots = [i for i, types in enumerate(self._accepted) if Tensor in types]
 
@@ -102,6 +109,7 @@ class _Operator:
         self.float_fields = tuple(f for f, kind in self._kinds.items() if kind is _KINDS[float])
 
         name = re.sub("(?<=.)(?=[A-Z])", "_", call_type.__name__).lower()
+        name += "_adding" if adds_to else ""
         call_types[name] = call_type
         self._gradient = Gradient(call_type, f"{NAMESPACE}::{name}")
         self.op = self._define(name)
@@ -120,7 +128,7 @@ class _Operator:
             self._function = self._gradient.function(self.run)
             self._apply = torch_private.bare_apply(self._function)
             _library.impl(name, self._function.apply, "Autograd")
-        else:
+        elif not self._adds_to:
             self._gradient.register(op, self._call_type, _library)
         return op
 
@@ -142,7 +150,8 @@ class _Operator:
             return with_floats_as(traced.Number, args)
 
         op = self._register(name, parameters, execute, make_call, traced.TAGS)
-        self._gradient.register(op, make_call, _library)
+        if not self._adds_to:
+            self._gradient.register(op, make_call, _library)
         return op
 
     def _register(

@@ -142,6 +142,16 @@ def check_linear_shard(rank):
         for ours, theirs in zip(gradients, expected, strict=True):
             torch.testing.assert_close(ours, theirs.float(), rtol=0, atol=4e-6)
 
+    unbiased = exact_loss(F.linear(*whole[:2]), target, 0.1, **options)
+    dhidden, dweight = torch.autograd.grad(unbiased, whole[:2], dloss.double())
+    for promised in (3 * dloss, torch.ones(6)):
+        more = {"group": dist.group.WORLD, "token_weights": promised}
+        loss = mk.linear_cross_entropy(*own[:2], target, 0.1, **more, **options)
+        gradients = torch.autograd.grad(loss, own[:2], dloss)
+        assert_rounds_to(loss, unbiased.detach())
+        for ours, theirs in zip(gradients, (dhidden, dweight.chunk(2)[rank]), strict=True):
+            torch.testing.assert_close(ours, theirs.float(), rtol=0, atol=4e-6)
+
     with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
         sharded(True, *own)
         with mk.ops.prebuilding():

@@ -62,6 +62,7 @@ def valid_call(rng):
         "mask": [None, broadcast(rng.choice([1, cols])) < 0.3],
         "scale": [rng.uniform(-2, 2)],
         "target": [torch.randint(-1, cols, shape)],
+        "token_weights": [None, torch.rand(shape)],
         "approximate": ["tanh", "none"],
         "gate": ["first", "second"],
         "eps": [1e-3],
@@ -112,7 +113,7 @@ def outcome(op, arguments):
         value.requires_grad_()
         for name, value in arguments.items()
         if torch.is_tensor(value) and value.is_floating_point()
-        if name not in ("cos", "sin", "scale")
+        if name not in ("cos", "sin", "scale", "token_weights")
     ]
     torch.manual_seed(0)
     try:

@@ -4,13 +4,14 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from op_checks import BF16, FP32, assert_accurate, case, one_kernel_backend, quick_builds
+from op_checks import BF16, FP16, FP32, assert_accurate, case, one_kernel_backend, quick_builds
 from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
 
 import megatron_kernels as mk
+from megatron_kernels.checks.accuracy import rounding_floor, row_error
 from megatron_kernels.ops import launch_counts, products
-from megatron_kernels.ops.linear_cross_entropy import chunk_words
+from megatron_kernels.ops.word_chunks import chunk_size
 
 on_the_cpu = pytest.mark.backends("cuda-emulated")
 
@@ -136,14 +137,129 @@ def test_under_checkpointing(device, reentrant):
     assert all(map(torch.equal, (hidden.grad, weight.grad), expected))
 
 
-def test_prebuilding_multiplies_nothing():
+def check_promise(device, dtype, promised, dloss, adds, features=16, words=24):
+    """Holds the results to fp64, and returns how many promises were broken."""
+    hidden, weight, target = layer(len(dloss), features, words, device, dtype)
+    target[1] = -100
+
+    def eager(dtype):
+        inputs = [t.detach().cpu().to(dtype).requires_grad_() for t in (hidden, weight)]
+        logits = F.linear(*inputs).to(torch.promote_types(dtype, FP32))
+        logits = 4 * torch.tanh(logits / 4)
+        loss = F.cross_entropy(logits, target.cpu(), reduction="none", label_smoothing=0.1)
+        loss = loss + 0.01 * logits.logsumexp(-1).square() * (target.cpu() >= 0)
+        return loss.detach(), *torch.autograd.grad(loss, inputs, dloss.to(loss.dtype))
+
+    exact = eager(torch.float64)
+    before = torch.randn(weight.shape) * float(exact[2].abs().mean())
+    main_grad, broken = before.to(device, copy=True), torch.tensor(0, device=device)
+    options = {"z_loss": 0.01, "soft_cap": 4.0, "main_grad": main_grad if adds else None}
+    if promised is not None:
+        options |= {"token_weights": promised.to(device), "broken_promises": broken}
+    loss = mk.linear_cross_entropy(hidden, weight, target, 0.1, **options)
+    assert torch.equal(main_grad.cpu(), before)
+    loss.backward(dloss.to(device))
+    assert (weight.grad is None) == adds
+    actual = loss.detach(), hidden.grad, main_grad.cpu() - before if adds else weight.grad
+    for ours, theirs, truth in zip(actual, eager(dtype), exact, strict=True):
+        assert row_error(ours, truth) <= max(2 * row_error(theirs, truth), rounding_floor(dtype))
+    return int(broken)
+
+
+MASK = torch.arange(11) % 3 > 0
+SLOPE = torch.linspace(-2, 1, 11)
+PROMISES = {  # the weights, the gradient that arrives, and whether that breaks the promise
+    "none": (None, SLOPE, 0),
+    "a mask": (MASK, MASK * 1024.0 / 7, 0),
+    "any weights": (SLOPE * 1e30, SLOPE / -3, 0),
+    "no gradient": (MASK, torch.zeros(11), 0),
+    "all masked": (torch.zeros(11), torch.zeros(11), 0),
+    "only an ignored token differs": (torch.arange(11) != 1, torch.ones(11), 0),
+    "another mask": (MASK, torch.ones(11), 1),
+    "one token slightly off": (MASK, MASK * (1 + 1e-5 * (SLOPE == 1)), 1),
+    "zeros promised": (torch.zeros(11), SLOPE, 1),
+    "nonsense promised": (SLOPE / MASK, SLOPE, 1),
+}
+
+
+@pytest.mark.parametrize("name", PROMISES)
+def test_the_gradients_are_right_whatever_was_promised(device, name):
+    promised, dloss, breaks = PROMISES[name]
+    for dtype, adds in itertools.product((BF16, FP32), (False, True)):
+        assert check_promise(device, dtype, promised, dloss, adds) == breaks
+
+
+@quick_builds
+@pytest.mark.parametrize("as_on_a_gpu", [True, False])
+@pytest.mark.parametrize("breaks", [0, 1])
+def test_several_chunks_of_tokens(device, breaks, as_on_a_gpu, request):
+    if as_on_a_gpu:
+        request.getfixturevalue("fp32_products")
+    mask = torch.rand(1030) < 0.8
+    assert check_promise(device, BF16, mask, mask + 0.5 * breaks, True, 13, 8) == breaks
+
+
+@one_kernel_backend
+def test_fp16_has_the_loss_scale_in_the_logits_gradient(device):
+    assert check_promise(device, FP16, MASK, MASK * 2.0**12, adds=True) == 0
+    assert not any("redo" in kernel for _, kernel in launch_counts)
+
+
+@on_the_cpu
+@pytest.mark.parametrize(("frozen", "count"), [((), 3), ((0,), 2), ((1,), 2), ((0, 1), 1)])
+def test_a_promise_saves_a_product(device, frozen, count):
+    inputs, main_grad = layer(4, 8, 2048, device), torch.zeros(2048, 8)
+    for index in frozen:
+        inputs[index].requires_grad_(False)
+
+    def step():
+        loss = mk.linear_cross_entropy(*inputs, token_weights=torch.ones(4), main_grad=main_grad)
+        (loss * torch.ones((), requires_grad=True)).mean().backward()
+
+    assert profiled(step)[0] == count * (2 * 4 * 8 * 2048)
+    assert main_grad.any() == (1 not in frozen)
+
+
+@on_the_cpu
+@pytest.mark.parametrize("how", ["plain", "promised", "compiled"])
+def test_two_losses_in_flight_share_main_grad(device, how):
+    """As the heads of multi-token prediction do."""
+    hidden, weight, target = layer(4, 8, 2048, device, FP32)
+    main_grad, promised = torch.zeros(2048, 8), None if how == "plain" else torch.ones(4)
+
+    def both(**options):
+        first = mk.linear_cross_entropy(hidden, weight, target, **options)
+        return first.sum() + mk.linear_cross_entropy(2 * hidden, weight, target, **options).mean()
+
+    (expected,) = torch.autograd.grad(both(), weight)
+    step = torch.compile(both, backend="aot_eager", fullgraph=True) if how == "compiled" else both
+    step(main_grad=main_grad, token_weights=promised).backward()
+    assert row_error(main_grad, expected.double()) <= rounding_floor(FP32)
+
+
+def test_a_promise_waits_for_nothing():
+    """A meta tensor has no value to wait for."""
+    hidden, weight, target = layer(4, 8, 24, "meta", FP32)
+    counter = torch.zeros((), dtype=torch.int64, device="meta")
+    loss = mk.linear_cross_entropy(
+        hidden, weight, target, token_weights=target, broken_promises=counter
+    )
+    loss.sum().backward()
+    assert weight.grad.shape == weight.shape
+
+
+@pytest.mark.parametrize("promised", [None, torch.ones(4)])
+def test_prebuilding_multiplies_nothing(promised):
+    options = {"main_grad": torch.zeros(2048, 8), "token_weights": promised}
+
     def dry_step():
         with mk.use_backend("cuda-emulated"), mk.ops.prebuilding():
-            mk.linear_cross_entropy(*layer(4, 8, 2048, "cpu")).sum().backward()
+            mk.linear_cross_entropy(*layer(4, 8, 2048, "cpu"), **options).sum().backward()
 
     assert profiled(dry_step)[0] == 0
+    assert not options["main_grad"].any()
 
 
 @pytest.mark.parametrize("words", [1, 1024, 1025, 6288, 50257, 131072, 250880])
 def test_chunks_are_few(words):
-    assert 1 <= math.ceil(words / chunk_words(words)) <= 10
+    assert 1 <= math.ceil(words / chunk_size(words)) <= 10

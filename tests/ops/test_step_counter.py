@@ -50,6 +50,13 @@ def test_the_work_and_the_memory_inside_the_linear_loss_count(counter):
     assert counter.peak_bytes == pytest.approx(2 * inputs + chunk + fp32_sum, rel=0.01)
 
 
+def test_a_promise_saves_a_product_and_adds_one_pass_over_main_grad(counter):
+    main_grad = torch.empty(WORDS, FEATURES)
+    seconds = count_linear_loss(counter, token_weights=torch.ones(TOKENS), main_grad=main_grad)
+    assert seconds == pytest.approx(3 * PRODUCT)
+    assert counter.tallies["aten::addcmul_"].bytes == pytest.approx(3 * main_grad.nbytes)
+
+
 def test_an_out_tensor_is_read_only_if_it_is_also_an_input(counter):
     a, b, c = (torch.empty(512, 512) for _ in range(3))
     with counter:

@@ -83,5 +83,6 @@ TABLES = {
         ragged=[Schedule(threads=32, vectors=2, prefetch=True, tier="tiled")],
     ),
     "cross_entropy": any_row(Schedule(threads=256, vectors=4, tier="streamed")),
+    "redo": any_row(Schedule(threads=16, vectors=1, tier="streamed")),
     "rotary": any_row(Schedule(threads=4, vectors=1, tier="streamed")),
 }
