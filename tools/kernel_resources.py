@@ -27,7 +27,7 @@ from megatron_kernels.runtime.prebuild import Request
 
 BATCH = 48  # kernels in one source file, which share the time spent on the vendor's headers
 STATISTICS = 6  # narrow accesses with a reason: a mean and rstd, in up to three copies of a loop
-MERGED_STATISTICS = 8  # three read and three written, the loss, and the target's logit
+MERGED_STATISTICS = 9  # three read and three written, the loss, the logsumexp, the target's logit
 RECORD = Path(__file__).with_name("resident_warps.json")  # by architecture and tuning problem
 TUNED_ARCHS = ("sm_90", "gfx90a")
 
