@@ -67,6 +67,9 @@ cuda_raw_stream: Callable[[int], int] = _find(
 xpu_raw_stream: Callable[[int], int] | None = _find("_C._xpu_getCurrentRawStream")
 built_for_xpu: Callable[[], bool] = _find("xpu._is_compiled", torch.xpu.is_available)
 
+# The key-value store of the job. Without it, a rank that fails alone cannot tell the others.
+default_store = _find("distributed.distributed_c10d._get_default_store")
+
 
 # One launch for a list of tensors.
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from megatron_kernels.megatron.attention import sdpa
+from megatron_kernels.megatron.fused import sdpa
 from megatron_kernels.ops import products
 from megatron_kernels.runtime.launch import Launch
 from megatron_kernels.runtime.operator import call_types

@@ -2,7 +2,7 @@
 
   megatron-kernels build --arch gfx90a --run pretrain_gpt.py ARGUMENTS
 
-builds just what that job will call. What follows --run is what follows `run` in the job.
+builds each op at that job's dtype and widths. What follows --run is what follows `run` in the job.
 
 With no options it builds every op, width and mix of dtypes, which is thousands of small libraries.
 --ops, --dtype and --width narrow that to what one model needs. A job that mixes bf16 with fp32
@@ -16,18 +16,16 @@ from functools import partial
 
 import torch
 
-from megatron_kernels import backends, jit, settings, torch_private
-from megatron_kernels.backends import Backend, KernelSpec, Target, schedules
+from megatron_kernels import backends, jit, megatron, settings, torch_private
+from megatron_kernels.backends import Backend, KernelSpec, Target
 from megatron_kernels.checks import cases
 from megatron_kernels.cli import options
 from megatron_kernels.cli import run as run_command
 from megatron_kernels.cli.main import command_parser
 from megatron_kernels.cli.output import Progress, print_json
 from megatron_kernels.errors import SettingError
-from megatron_kernels.megatron import dry_run
-from megatron_kernels.megatron.job import Job
-from megatron_kernels.megatron.prebuild import warm_up
-from megatron_kernels.runtime import prebuild
+from megatron_kernels.megatron.patching import Job, forks
+from megatron_kernels.megatron.startup import ahead, arguments
 from megatron_kernels.runtime.kernel import Problem
 
 
@@ -47,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--run",
         nargs=argparse.REMAINDER,
-        help="build what this job calls; comes last, with all that will follow `run`",
+        help="build for the sizes of this job; comes last, with all that will follow `run`",
     )
 
 
@@ -86,19 +84,19 @@ def _read_run(args: argparse.Namespace) -> Job:
         raise SettingError("--run chooses the kernels; leave out --ops, --dtype, --width, --kernel")
     job = command_parser("run").parse_args(args.run)
     job.disable.append("launcher")  # no other rank will come
+    run_command.prepare(job)
+    if not (forks.fork_on_path() or forks.is_megatron_lm()):
+        raise SettingError(
+            "--run needs a script of Megatron-LM or Megatron-DeepSpeed. For any other job, give "
+            "--ops, --dtype and --width"
+        )
+    megatron.start(run_command.options(job))
     with contextlib.redirect_stdout(sys.stderr):
-        return dry_run.read_job(partial(run_command.run, job))
+        return Job(arguments.read(partial(run_command.start_script, job)))
 
 
 def of_run(job: Job, backend: Backend, target: Target) -> list[KernelSpec]:
-    lengths: list[int] = []
-    if job.changes_length:
-        longest = job.args.seq_length
-        shorter = [width for width in schedules.widths(target) if width < longest]
-        lengths = [*shorter, longest - 1, longest // 8 * 8]
-    with prebuild.recording(backend, target) as recorded:
-        warm_up(job, lengths)
-    return recorded.specs(backend, target)
+    return cases.record(ahead.cases_of(job, target), backend, target).specs(backend, target)
 
 
 def _named(args: argparse.Namespace, backend: Backend, target: Target) -> list[KernelSpec]:

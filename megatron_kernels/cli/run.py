@@ -17,16 +17,19 @@ from pathlib import Path
 from megatron_kernels import megatron
 from megatron_kernels.distributed import devices
 from megatron_kernels.errors import SettingError
-from megatron_kernels.megatron import dry_run
-from megatron_kernels.megatron.patching import record
+from megatron_kernels.megatron.patching import Options
+
+_OUR_OPTIONS = (
+    *("--attention", "--disable", "--enable", "--trust", "--workers"),
+    *("--steps", "--no-fp32", "--json"),  # verify's
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--attention",
         type=str.lower,
-        choices=("softmax", "sdpa"),
-        default="softmax",
+        choices=megatron.ATTENTIONS,
         help="sdpa is torch's fused attention, which stores no scores (default: softmax)",
     )
     parser.add_argument(
@@ -61,24 +64,44 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    words = args.script[1:] if args.script[:1] == ["--"] else args.script
-    if not words:
-        raise SettingError("name the script to run, as in `megatron-kernels run pretrain_gpt.py`")
-    script, *arguments = words
-    if not Path(script).is_file():
-        raise SettingError(f"there is no script {script!r} in {Path.cwd()}; give its path")
+    prepare(args)
+    megatron.start(options(args))
+    start_script(args)
+    return 0
 
-    sys.path.insert(0, str(Path(script).resolve().parent))  # as `python script` does
-    sdpa = ["sdpa"] if args.attention == "sdpa" else []
-    megatron.install(disable=args.disable, enable=args.enable + sdpa, trust=args.trust)
-    dry_run.check_script()
-    if "launcher" not in record.off:
+
+def options(args: argparse.Namespace) -> Options:
+    return megatron.options_for(args.attention, args.disable, args.enable, args.trust)
+
+
+def prepare(args: argparse.Namespace) -> Path:
+    """Checks the command, and returns the script, beside which `import` now looks first."""
+    args.script = args.script[1:] if args.script[:1] == ["--"] else args.script
+    if not args.script:
+        raise SettingError("name the script, as in `megatron-kernels run pretrain_gpt.py`")
+    script = Path(args.script[0])
+    if not script.is_file():
+        raise SettingError(f"there is no script {args.script[0]!r} in {Path.cwd()}; give its path")
+    sys.path.insert(0, str(script.resolve().parent))  # as `python script` does
+    return script
+
+
+def start_script(args: argparse.Namespace) -> None:
+    if (session := megatron.installed()) and "launcher" not in session.off:
         devices.export_job()
     if args.workers:
         multiprocessing.set_start_method(args.workers, force=True)
 
     # The deepspeed launcher meant this for the script, and put it before our command.
-    local_rank = getattr(args, "local_rank", None)
+    local_rank, (script, *arguments) = getattr(args, "local_rank", None), args.script
     sys.argv = [script, *([] if local_rank is None else [f"--local_rank={local_rank}"]), *arguments]
-    runpy.run_path(script, run_name="__main__")
-    return 0
+    try:
+        runpy.run_path(script, run_name="__main__")
+    except SystemExit as stop:
+        names = [word.partition("=")[0] for word in arguments]
+        if stop.code == 2 and (ours := [name for name in names if name in _OUR_OPTIONS]):
+            raise SettingError(
+                f"the script refused its arguments. {ours[0]} is an option of megatron-kernels, "
+                f"so put it before {script}"
+            ) from None
+        raise

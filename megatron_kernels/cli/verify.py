@@ -16,7 +16,7 @@ import shlex
 import sys
 import traceback
 from collections.abc import Iterator
-from pathlib import Path
+from functools import partial
 from typing import TextIO
 
 import torch.distributed as dist
@@ -24,11 +24,11 @@ import torch.distributed as dist
 from megatron_kernels import messages
 from megatron_kernels.cli import output
 from megatron_kernels.cli import run as run_command
+from megatron_kernels.distributed.failures import LoneFailure
 from megatron_kernels.errors import MegatronKernelsError, SettingError
-from megatron_kernels.megatron.stand_ins import extensions
-from megatron_kernels.megatron.verify import Report, verify
+from megatron_kernels.megatron.verify import NOT_COMPARED, Report, verify
 
-AGREE, DISAGREE, NOT_COMPARED = 0, 1, 3
+AGREE, DISAGREE = 0, 1
 _SHOWN = 5  # parameters
 
 
@@ -47,18 +47,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.steps < 1:
         raise SettingError(f"--steps is {args.steps}; it must be 1 or more")
-    script = next((word for word in args.script if word != "--"), None)
-    if script is None:
-        raise SettingError("name the script, as in `megatron-kernels verify pretrain_gpt.py`")
+    script, options = run_command.prepare(args), run_command.options(args)
     with _stdout_to_stderr() as real_stdout:
         try:
-            report = verify(
-                lambda: run_command.run(args), Path(script), args.steps, not args.no_fp32
-            )
+            start = partial(run_command.start_script, args)
+            report = verify(options, start, script, args.steps, not args.no_fp32)
         except SettingError:
             raise
         except (Exception, SystemExit) as error:
-            if not isinstance(error, MegatronKernelsError):
+            if isinstance(error, LoneFailure) or not isinstance(error, MegatronKernelsError):
                 messages.say(traceback.format_exc())
             cause = error if isinstance(error, MegatronKernelsError) else repr(error)
             messages.say(f"megatron-kernels: error: verify could not compare: {cause}\n")
@@ -79,11 +76,14 @@ def run(args: argparse.Namespace) -> int:
 
 def _command_without(args: argparse.Namespace, fusions: list[str]) -> str:
     words = ["megatron-kernels", "run"]
-    words += ["--attention=sdpa"] * (args.attention == "sdpa" and "sdpa" not in fusions)
+    attention = "softmax" if "sdpa" in fusions else args.attention
+    words += [f"--attention={attention}"] * bool(attention)
     words += [f"--workers={args.workers}"] * bool(args.workers)
-    for option in ("enable", "trust", "disable"):
-        words += [f"--{option}={names}" for names in getattr(args, option)]
-    return shlex.join([*words, f"--disable={extensions.names_to_disable(fusions)}", *args.script])
+    enabled = [name for name in run_command.options(args).enabled if name not in fusions]
+    lists = {"enable": [",".join(sorted(enabled))] * bool(enabled), "trust": args.trust}
+    for option, given in {**lists, "disable": [*args.disable, ",".join(fusions)]}.items():
+        words += [f"--{option}={names}" for names in given]
+    return shlex.join([*words, *args.script])
 
 
 @contextlib.contextmanager

@@ -6,86 +6,113 @@ from functools import partial
 from types import ModuleType
 
 from megatron_kernels import settings
-from megatron_kernels.errors import MegatronKernelsError
+from megatron_kernels.errors import MegatronKernelsError, SettingError
 
-from . import accumulation, choices, core, dry_run, fixes, model, stand_ins, startup
-from .attention import flash, softmax
-from .forks import fork_on_path
-from .patching import ALL_KERNELS, Patch, StandIn, guards, importing, originals, patches, record
+from . import bigscience, core, deepspeedai, environment, legacy
+from .patching import Fusion, Options, Patch, Session, StandIn, forks, guards, importing, patches
+from .patching.session import STARTUP_CHECK
+from .startup import summary
 
 __all__ = ["NAMES", "install"]
 
-DISABLE = "MEGATRON_KERNELS_DISABLE"
-ENABLE = "MEGATRON_KERNELS_ENABLE"
-TRUST = "MEGATRON_KERNELS_TRUST"
+ALL_KERNELS = "kernels"  # as a name to disable
+ATTENTIONS = ("softmax", "sdpa")
 
+_ANYWHERE = [*environment.PATCHES, *deepspeedai.CONVERTERS]
 # Patches of one module are applied in this order.
-_PARTS = (softmax, model, flash, core, accumulation, stand_ins, fixes, startup, dry_run)
-_PATCHES: list[Patch | StandIn] = [patch for part in _PARTS for patch in part.PATCHES]
-# A fusion across two layers could be seen from between them, so this name has no patch.
-_RETIRED = "next-norm"
-_KERNELS = (*choices.FUSIONS, *choices.SHORTCUTS, _RETIRED, stand_ins.extensions.OUR_KERNELS)
-NAMES = tuple(dict.fromkeys([*_KERNELS, *(patch.name for patch in _PATCHES)]))
-OPT_IN = (*choices.OPT_IN, "rope-angles", "fp32-positions", "adamw-on-resume")
-
-_finder = importing.Finder()
+_FAMILIES: dict[str, list[Patch | StandIn]] = {
+    "deepspeedai": [*_ANYWHERE, *legacy.PATCHES, *deepspeedai.PATCHES],
+    "bigscience": [*_ANYWHERE, *legacy.PATCHES, *bigscience.PATCHES],
+    "core": [*_ANYWHERE, *core.PATCHES],
+}
+PATCHES = list(dict.fromkeys(patch for family in _FAMILIES.values() for patch in family))
+FUSIONS = [patch for patch in PATCHES if isinstance(patch, Fusion)]
+NAMES = (*dict.fromkeys(patch.name for patch in (*FUSIONS, *PATCHES)), STARTUP_CHECK)
+OPT_IN = ("linear-cross-entropy", "rope-angles", "fp32-positions")
 
 
 def install(
-    *, disable: Iterable[str] = (), enable: Iterable[str] = (), trust: Iterable[str] = ()
+    *,
+    attention: str | None = None,
+    disable: Iterable[str] = (),
+    enable: Iterable[str] = (),
+    trust: Iterable[str] = (),
 ) -> None:
     """Makes an unmodified Megatron fork use these kernels. Call it before importing `megatron`.
 
-    `disable` names patches to leave out ("kernels" is every fused kernel), `enable` those that
-    are off by default, and `trust` those to apply even to code that has been edited. They add to
-    MEGATRON_KERNELS_DISABLE, _ENABLE and _TRUST, and to earlier calls. Each patch is applied when
-    the module that it changes is imported.
+    `attention` is "softmax" or "sdpa". `disable` names patches to leave out ("kernels" is every
+    fused kernel), `enable` those that are off by default, and `trust` those to apply even to code
+    that has been edited. They add to MEGATRON_KERNELS_DISABLE, _ENABLE and _TRUST, and to earlier
+    calls. Each patch is applied when the module that it changes is imported.
     """
-    disabled = record.disabled | _names(disable, DISABLE, (*NAMES, ALL_KERNELS))
-    enabled = record.enabled | _names(enable, ENABLE, OPT_IN)
-    trusted = record.trusted | _names(trust, TRUST, NAMES)
-    if ALL_KERNELS in disabled:
-        disabled |= set(_KERNELS).difference(choices.NOT_OUR_KERNELS)
-    installed = _finder in sys.meta_path
-    asked = disabled, enabled, trusted
-    if installed and asked == (record.disabled, record.enabled, record.trusted):
+    options, session = options_for(attention, disable, enable, trust), installed()
+    if session and options == session.options:
         return
-    if "megatron" in sys.modules and (installed or fork_on_path()):
+    if "megatron" in sys.modules and (session or forks.fork_on_path()):
         raise MegatronKernelsError(
             "megatron is already imported; call megatron_kernels.install() before that import, "
             "or start the script with `megatron-kernels run`"
         )
-    record.disabled, record.enabled, record.trusted = asked
-    record.off = disabled | (set(OPT_IN) - enabled)
-    record.applied -= record.off  # of which the specs may have checked some
-    if installed:
-        return
-    for patch in _PATCHES:
+    start(options)
+
+
+def options_for(
+    attention: str | None, disable: Iterable[str], enable: Iterable[str], trust: Iterable[str]
+) -> Options:
+    """Returns the options that `install` would end up with."""
+    earlier = session.options if (session := installed()) else Options()
+    options = Options(
+        settings.choose("the attention", attention, ATTENTIONS) if attention else earlier.attention,
+        earlier.disabled | _names(disable, "disable", (*NAMES, ALL_KERNELS)),
+        earlier.enabled | _names(enable, "enable", OPT_IN),
+        earlier.trusted | _names(trust, "trust", NAMES),
+    )
+    if both := sorted(options.enabled & options.disabled):
+        raise SettingError(f"{both[0]} is both enabled and disabled; leave out one of the two")
+    return options
+
+
+def start(options: Options) -> Session:
+    """Installs a session with just these options, in place of any earlier one."""
+    if earlier := installed():
+        earlier.close()
+    off = {*options.disabled, *OPT_IN, "sdpa"} - (options.asked_for - options.disabled)
+    if ALL_KERNELS in off:
+        off |= {fusion.name for fusion in FUSIONS if not fusion.is_vendors}
+    session = Session(options, off, start)
+    finder, patch_module = importing.Finder(session), partial(_patch_module, session)
+    for patch in PATCHES:
         if isinstance(patch, StandIn):
-            alike = [p for p in _PATCHES if isinstance(p, StandIn) and p.module == patch.module]
-            _finder.suppliers[patch.module] = partial(patches.loader_for, alike)
+            finder.suppliers[patch.module] = partial(patches.loader_for, session, PATCHES, patch)
         else:
-            _finder.after_import[patch.module] = _patch_module
+            finder.after_import[patch.module] = patch_module
     for code in guards.known:
-        module_name = code.partition(":")[0]
-        for each in (module_name, module_name.rpartition(".")[0]):  # its package exports it
-            _finder.after_import[each] = _patch_module
-    sys.meta_path.insert(0, _finder)
-    for name in _finder.after_import:
+        name = code.partition(":")[0]
+        for each in (name, name.rpartition(".")[0]):  # its package exports it
+            finder.after_import[each] = patch_module
+    session.cleanup.enter_context(finder)
+    for name in finder.after_import:
         if module := sys.modules.get(name):
-            _patch_module(module)
+            patch_module(module)
+    summary.expect_any_script(session)
+    return session
 
 
-def _patch_module(module: ModuleType) -> None:
+def installed() -> Session | None:
+    """Returns the session of the last `install()`, which its import hook holds."""
+    hooks = (hook for hook in sys.meta_path if isinstance(hook, importing.Finder))
+    return next((hook.owner for hook in hooks if isinstance(hook.owner, Session)), None)
+
+
+def _patch_module(session: Session, module: ModuleType) -> None:
     if module.__name__.startswith("megatron."):
-        originals.remember(module)
-    for patch in _PATCHES:
+        session.originals.remember(module)
+    for patch in _FAMILIES[forks.family()]:
         if isinstance(patch, Patch) and patch.module == module.__name__:
-            patches.apply(patch, module)
+            patches.apply(session, patch, module)
 
 
-def _names(given: Iterable[str], setting: str, valid: tuple[str, ...]) -> set[str]:
+def _names(given: Iterable[str], action: str, valid: tuple[str, ...]) -> set[str]:
     listed = " ".join([given] if isinstance(given, str) else given)
-    words = settings.words(f"{listed} {settings.text(setting)}")
-    action = setting.rpartition("_")[2].lower()
+    words = settings.words(f"{listed} {settings.text(f'MEGATRON_KERNELS_{action.upper()}')}")
     return {settings.choose(f"a patch to {action}", word, valid) for word in words}

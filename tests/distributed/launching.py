@@ -114,3 +114,11 @@ def run(command, cwd=None, timeout=300, **extra):
     done = finish(start(command, environment(**extra), cwd), timeout)
     assert done.returncode == 0, f"{done.stdout[-3000:]}\n{done.stderr[-20000:]}"
     return done
+
+
+def each_rank(command, ranks, **extra):
+    """Runs a job with no launcher, so that nothing ends one rank because another has ended."""
+    job = environment(WORLD_SIZE=ranks, MASTER_ADDR="127.0.0.1", CUDA_VISIBLE_DEVICES="", **extra)
+    places = ({"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks))
+    processes = [start(command, job | place) for place in places]
+    return [finish(process, timeout=120) for process in processes]

@@ -6,16 +6,16 @@ import sys
 import textwrap
 from functools import partial
 
-from megatron_kernels.megatron import fixes, patching, stand_ins
-from megatron_kernels.megatron.patching import Patch, StandIn, importing, patches
+from megatron_kernels.megatron import PATCHES
+from megatron_kernels.megatron.patching import Options, Patch, Plan, Session, importing, patches
 
-EVERY = (*stand_ins.PATCHES, *fixes.PATCHES)
 MOCKED = ("megatron", "apex", "amp_C", "deepspeed", "intel_extension_for_pytorch")
 
 
 class Mock:
     def __init__(self, folder, monkeypatch):
         self.folder, self.monkeypatch = folder, monkeypatch
+        self.session = Session(Options())
         self.write({"megatron/__init__.py": "", "megatron/fused_kernels/__init__.py": ""})
 
     def write(self, files):
@@ -27,14 +27,14 @@ class Mock:
     def load(self, patch_names, module, source=None):
         if source is not None:
             self.write({f"{module.replace('.', '/')}.py": source})
-        self.patches = [patch for patch in EVERY if patch.name in patch_names.split()]
+        self.patches = [patch for patch in PATCHES if patch.name in patch_names.split()]
         finder = importing.Finder()
         for patch in self.patches:
             if isinstance(patch, Patch):
                 finder.after_import[patch.module] = self.apply
             else:
-                alike = [p for p in self.patches if type(p) is StandIn and p.module == patch.module]
-                finder.suppliers[patch.module] = partial(patches.loader_for, alike)
+                supply = partial(patches.loader_for, self.session, self.patches, patch)
+                finder.suppliers[patch.module] = supply
         self.monkeypatch.setattr(sys, "meta_path", [finder, *sys.meta_path])
         if module in sys.modules:
             self.apply(sys.modules[module])
@@ -43,7 +43,8 @@ class Mock:
     def apply(self, module):
         for patch in self.patches:
             if isinstance(patch, Patch) and patch.module == module.__name__:
-                for edit in patch.plan(module):
+                patch.plan(plan := Plan(self.session, patch.name), module)
+                for edit in plan.edits:
                     self.monkeypatch.setattr(*edit, raising=False)
 
 
@@ -55,8 +56,6 @@ def mock_fork(tmp_path, monkeypatch):
 
     real = take_out()
     monkeypatch.syspath_prepend(tmp_path)
-    for name in ("off", "applied"):
-        monkeypatch.setattr(patching.record, name, set())
     yield Mock(tmp_path, monkeypatch)
     take_out()
     sys.modules.update(real)

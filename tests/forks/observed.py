@@ -107,27 +107,30 @@ def record_logits(seen):
 def missed_by_build():
     """The kernels that this job loaded, and that `build --run` would not have built."""
     from megatron_kernels.cli import build
-    from megatron_kernels.megatron.job import Job
+    from megatron_kernels.megatron.patching import Job
 
     backend = backends.backend_for(backends.default_device())
-    args = getattr(sys.modules.get("megatron.global_vars"), "_GLOBAL_ARGS", None)
-    job = Job(args, device=torch.device("cpu"), ahead=True)
+    homes = (sys.modules.get(f"megatron.{each}global_vars") for each in ("", "training."))
+    args = getattr(next(filter(None, homes), None), "_GLOBAL_ARGS", None)
     targets = {target for _, target in backend._libraries} if args else ()
-    built = {spec for target in targets for spec in build.of_run(job, backend, target)}
+    built = {spec for target in targets for spec in build.of_run(Job(args), backend, target)}
     return [spec.label for spec, _ in backend._libraries if spec not in built]
 
 
 def record_start_up_check(libraries):
-    """Fills the set with the kernels that are loaded once the start-up check has ended."""
-    from megatron_kernels.megatron import startup_check
+    """Fills the set with the kernels that the start-up check compares with their formulas."""
+    from megatron_kernels.checks import calls
+    from megatron_kernels.runtime import prebuild
 
-    original = startup_check.check
+    original = calls.disagreement
 
-    def check(job):
-        original(job)
-        libraries.update(loaded_kernels(backends.backend_for(job.device)))
+    def disagreement(call, device):
+        with prebuild.recording() as recorded:
+            calls._both_passes(call, device)
+        libraries.update(request.spec.label for request in recorded.requests)
+        return original(call, device)
 
-    startup_check.check = check
+    calls.disagreement = disagreement
 
 
 def loaded_kernels(backend):

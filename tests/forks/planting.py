@@ -11,10 +11,10 @@ from pathlib import Path
 import torch
 
 import megatron_kernels as mk
+from megatron_kernels import megatron
 from megatron_kernels.cli.main import main
-from megatron_kernels.megatron.attention import sdpa
-from megatron_kernels.megatron.model import attention, linear
-from megatron_kernels.megatron.patching import record
+from megatron_kernels.megatron.deepspeedai import attention, linear
+from megatron_kernels.megatron.fused import sdpa
 
 FACTOR = 1.03
 # Of the fusions that call no op of ours.
@@ -40,7 +40,7 @@ def plant(op, direction):
     def wrong(*args, **kwargs):
         result = original(*args, **kwargs)
         is_self_check = sys._getframe(1).f_globals["__name__"].startswith("megatron_kernels.checks")
-        if "kernels" in record.disabled or is_self_check:
+        if "kernels" in megatron.installed().options.disabled or is_self_check:
             return result
         return spoil(result) if torch.is_tensor(result) else tuple(map(spoil, result))
 

@@ -8,7 +8,7 @@ import torch
 from distributed import launching
 from forks.test_life import BLOOM, DEEPSPEEDAI, TURKU
 
-from megatron_kernels.megatron import accumulation
+from megatron_kernels.megatron.legacy import accumulation
 
 # DeepSpeed's own optimizer, on one weight that is tied, one that is used now and then, and biases.
 SCRIPT = """
@@ -101,7 +101,7 @@ def test_the_real_forks_train_the_same_bits(fork, owner, arguments, job, tmp_pat
     def train(name, options):
         saving = f"--global-batch-size=12 --save={tmp_path / name} --save-interval=3"
         result = fork(owner).train(f"{arguments} {saving}", options=options, **job)
-        assert ("accumulation," in result.output) == (not options)
+        assert ("accumulation" in result.summary("fused")) == (not options)
         shards = sorted((tmp_path / name).rglob("bf16_*optim_states.pt"))
         states = [torch.load(path, weights_only=False)["optimizer_state_dict"] for path in shards]
         moments = [state["base_optimizer_state"]["state"] for state in states]

@@ -6,9 +6,9 @@ import importlib
 import pytest
 import torch
 
+from megatron_kernels.megatron.environment import apex, optimizers
+from megatron_kernels.megatron.environment.optimizers import FusedAdam, FusedSGD
 from megatron_kernels.megatron.patching import importing
-from megatron_kernels.megatron.stand_ins import apex, optimizers
-from megatron_kernels.megatron.stand_ins.optimizers import FusedAdam, FusedSGD
 
 OPTIONS = {"lr": 0.1, "betas": (0.8, 0.9), "eps": 1e-3, "weight_decay": 0.2}
 
@@ -145,12 +145,6 @@ def test_norm_and_scale_flag_values_that_are_not_finite(bad):
         assert (total.tolist(), each.tolist(), wide[2].item()) == ([1000], [600, 0, 800], 8e5)
         apex.multi_tensor_applier(apex.multi_tensor_scale, flags[1], [wide, tensors], 2**-10)
         assert tensors[2].item() == 781.0
-
-
-def test_weight_gradient_accumulates():
-    x, dy, main_grad = torch.randn(3, 2, 4).half(), torch.randn(3, 2, 5).half(), torch.ones(5, 4)
-    apex.accumulate_weight_gradient(x, dy, main_grad)
-    torch.testing.assert_close(main_grad, 1 + torch.einsum("sbo,sbi->oi", dy.float(), x.float()))
 
 
 UNBUILT_APEX = {

@@ -11,7 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 from megatron_kernels import torch_private
 from megatron_kernels.checks.attention import Problem
-from megatron_kernels.megatron.attention import sdpa
+from megatron_kernels.megatron.fused import sdpa
+from megatron_kernels.megatron.patching import Options, Session
 
 SWITCHES = {  # in the order that torch prefers on an H100
     "CUDNN_ATTENTION": torch.backends.cuda.cudnn_sdp_enabled,
@@ -45,7 +46,6 @@ def gpu(monkeypatch):
     monkeypatch.setattr(torch_private, "_attention_choice", choose)
     monkeypatch.setattr(F, "scaled_dot_product_attention", attend)
     monkeypatch.setattr(sdpa, "_allowed_kernels", lambda: list(SWITCHES))
-    monkeypatch.setattr(sdpa, "examine", sdpa.examine.__wrapped__)
     torch.manual_seed(0)
     return gpu
 
@@ -86,13 +86,13 @@ def no_mask_in_backward(x, rate):
         (with_dropout(lambda x, rate: F.dropout(x, rate) * (1 - rate)), "differs"),
         (with_dropout(same_mask_always), "the same scores in every call"),
         (with_dropout(no_mask_in_backward), "differs"),
-        (lambda q, *rest: formula(q if q.stride(2) < 200 else q.flip(0), *rest), "differs"),
+        (lambda q, *rest: formula(q if q.stride(2) < 50 else q.flip(0), *rest), "differs"),
     ],
     ids=["sixteenths", "scale", "fixed seed", "backward", "strides"],
 )
 def test_a_kernel_with_a_fault_gives_way_to_the_next(gpu, kernel, says):
     gpu.kernels["CUDNN_ATTENTION"] = kernel
-    assert examine(0.1) == (None, False, "FLASH_ATTENTION")
+    assert examine(0.1) == sdpa.Verdict(kernel="FLASH_ATTENTION")
     gpu.kernels = dict.fromkeys(SWITCHES, kernel)
     assert says in examine(0.1).obstacle
 
@@ -146,3 +146,30 @@ def test_alibi_goes_to_flash_attn_if_that_is_installed_and_right(gpu, monkeypatc
     monkeypatch.setitem(sys.modules, "flash_attn", SimpleNamespace(flash_attn_func=flash_attn_func))
     assert examine(0.1, alibi=True).kernel == ("flash-attn" if sign < 0 else "CUDNN_ATTENTION")
     assert examine(0.1).kernel == "CUDNN_ATTENTION"
+
+
+def test_a_kernel_that_takes_no_views_gets_copies(gpu):
+    """As XPU's flash attention in torch 2.10."""
+    gpu.takes = lambda name, q, rate: q.transpose(1, 2).is_contiguous()
+    verdict = examine()
+    assert (verdict.obstacle, verdict.needs_copies) == (None, True)
+    q, k, v = projection()
+    expected = formula(*(x.permute(1, 2, 0, 3) for x in (q, k, v)), 0.0, 0.25).permute(2, 0, 1, 3)
+    torch.testing.assert_close(sdpa.attend(verdict, q, k, v, 0.25), expected)
+
+
+def test_with_a_mask_cudnn_is_tried_last(gpu):
+    examine(masked=True)  # which these kernels ignore, so that all are tried
+    assert list(dict.fromkeys(gpu.ran)) == [*list(SWITCHES)[1:], "CUDNN_ATTENTION"]
+
+
+def test_nothing_is_tried_while_a_graph_is_captured(gpu, monkeypatch):
+    session, seen = Session(Options()), Problem.of(*projection(), 0.0)
+    assert sdpa.verdict(session, seen).obstacle is None
+    gpu.ran.clear()
+    with monkeypatch.context() as capture:
+        capture.setattr(sdpa, "is_capturing", lambda device: True)
+        assert sdpa.verdict(session, seen).obstacle is None
+        assert "captured" in sdpa.verdict(session, seen._replace(rate=0.1)).obstacle
+    assert not gpu.ran
+    assert sdpa.verdict(session, seen._replace(rate=0.1)).obstacle is None

@@ -50,10 +50,10 @@ def test_an_odd_length_past_8192_reaches_the_kernels(fork):
     assert "unfused kernel invocations" not in result.output
 
 
-def test_the_legacy_extensions_serve_the_forks_own_classes(fork):
+def test_a_disabled_kernel_is_not_reached_through_the_forks_extensions_either(fork):
     ours = fork(TURKU).train(options="--disable softmax,norm")
     assert_follows(ours, fork(TURKU).train(fused=False))
-    assert ours.kernels >= {"softmax_forward", "softmax_backward", "norm_forward", "norm_backward"}
+    assert not [kernel for kernel in ours.kernels if "softmax" in kernel or "norm" in kernel]
 
 
 def test_layer_norm_fusion_can_be_switched_off(fork):

@@ -181,10 +181,12 @@ def test_loader_workers_can_be_forked_or_spawned(train):
     assert torch.equal(forked.losses, spawned.losses)
 
 
-def test_everything_is_compiled_before_the_first_step(train, tmp_path, monkeypatch):
+def test_a_calls_kernels_are_compiled_together_and_checked(train, tmp_path, monkeypatch):
     monkeypatch.setenv("MEGATRON_KERNELS_CACHE", str(tmp_path))
-    result = train(f"{DROPOUT} {ROPE}", steps=1)
-    assert result.errors.count("megatron_kernels: compiling") == 1
+    result = train(f"{DROPOUT} {ROPE} --eval-iters=0", steps=2)
+    builds = [line for line in result.errors.splitlines() if "megatron_kernels: compiling" in line]
+    assert len(builds) > 4 and sum(" more for " not in line for line in builds) <= 1  # rotary's
+    assert result.ranks[0]["unchecked"] == []
 
 
 def test_install_on_the_first_line_works_under_mpich(fork):

@@ -12,13 +12,11 @@ import numpy as np
 import pytest
 import torch
 
-from megatron_kernels import megatron
 from megatron_kernels.distributed import devices
 from megatron_kernels.errors import BuildError, MegatronKernelsError
 from megatron_kernels.megatron import patching
-from megatron_kernels.megatron.fixes import hazards, workers
-from megatron_kernels.megatron.job import Job, Kind
-from megatron_kernels.megatron.patching import guards, importing
+from megatron_kernels.megatron.legacy import hazards
+from megatron_kernels.megatron.patching import Job, guards, importing
 from megatron_kernels.megatron.patching.fingerprints import fingerprint
 
 
@@ -171,8 +169,8 @@ def test_t5_gets_its_cross_attention_mask_and_returns_a_loss(mock, monkeypatch):
     assert (t5.T5Model().forward("mask"), t5.args.decoder_num_layers) == ("mask", 2)
 
 
-def test_spawn_workers(mock, monkeypatch):
-    monkeypatch.setattr(workers, "_inherited_args", {"seed": 3})
+def test_spawn_workers(mock):
+    mock.session.worker_arguments = {"seed": 3}
     source = """
         class MMapIndexedDataset:
             def __setstate__(self, state): self._do_init(state)
@@ -197,20 +195,17 @@ def decayed(optimizer_class, saved=None):
     return weight.item()
 
 
-@pytest.mark.parametrize("on_resume", [False, True])
-def test_adamw(mock, monkeypatch, on_resume):
-    monkeypatch.setattr(patching, "warn", (warnings := []).append)
+def test_adamw(mock):
     source = "from torch.optim import Adam\nfrom . import distrib_optimizer"
     mock.write({"megatron/optimizer/__init__.py": source})
     mock.write({"megatron/optimizer/distrib_optimizer.py": "from torch.optim import Adam"})
-    adam = mock.load("adamw" + " adamw-on-resume" * on_resume, "megatron.optimizer").Adam
+    adam = mock.load("adamw", "megatron.optimizer").Adam
     assert decayed(adam) == pytest.approx(0.01998)
     if "decoupled_weight_decay" in (old := torch.optim.Adam([torch.ones(1)], 0.01)).defaults:
         old.param_groups[0]["weight_decay"] = 0.1
-        expected = pytest.approx(0.01998 if on_resume else 0.01, rel=1e-4)
-        assert decayed(adam, old.state_dict()) == expected
-        assert ["adamw-on-resume" in each for each in warnings] == [True] * (not on_resume)
-    assert "adamw-on-resume" in megatron.OPT_IN
+        assert not mock.session.notes
+        assert decayed(adam, old.state_dict()) == pytest.approx(0.01, rel=1e-4)
+        assert ["L2 decay" in text for _, text in mock.session.notes] == [True]
 
 
 def test_step_errors(mock, capsys):
@@ -254,7 +249,8 @@ def test_a_hazard_is_named_until_it_is_remedied(given, remedy, words, tmp_path, 
 
     def warnings(**more):
         args = argparse.Namespace(**{**PIPELINE, **given, **more}, params_dtype=torch.float32)
-        job = Job(args, Kind(is_pipeline=args.deepspeed and not args.no_pipeline_parallel))
+        name = "GPTModel" + "Pipe" * (args.deepspeed and not args.no_pipeline_parallel)
+        job = Job(args, [type(name, (torch.nn.Module,), {})()])
         return [text for hazard in hazards.HAZARDS if (text := hazard(job))]
 
     assert [words in text for text in warnings()] == [True]

@@ -155,8 +155,8 @@ def test_an_unknown_checkout_is_pointed_out(packages, module, says, tmp_path):
     for package in packages:
         (tmp_path / "megatron" / package).mkdir(parents=True, exist_ok=True)
         (tmp_path / "megatron" / package / "__init__.py").touch()
-    script = f"import {module}\nfrom megatron_kernels.megatron import summary\n"
-    (tmp_path / "script.py").write_text(script + "summary.announce(None, [], True)")
+    script = "import megatron_kernels.megatron as ours\nours.installed().use('norm')"
+    (tmp_path / "script.py").write_text(f"import {module}\n{script}")
     done = launching.run([sys.executable, "-m", "megatron_kernels", "run", tmp_path / "script.py"])
     for text in (done.stderr, " ".join(done.stdout.split())):
         assert all(part in text for part in ["is not a fork that this package knows", *says])

@@ -1,6 +1,8 @@
 """`install()` and `run`, each in a new process, on megatron-core or on a mock of a fork."""
 
+import graphlib
 import importlib.metadata
+import re
 import sys
 import textwrap
 import types
@@ -11,7 +13,7 @@ from distributed import launching
 
 from megatron_kernels.cli.main import main
 from megatron_kernels.megatron import NAMES, patching
-from megatron_kernels.megatron.patching import patches
+from megatron_kernels.megatron.patching import Options, Session, patches
 
 RUN = [sys.executable, "-m", "megatron_kernels", "run"]
 
@@ -41,8 +43,8 @@ def test_megatron_core_runs_on_the_kernels_and_keeps_its_own_paths():
         pytest.skip("needs megatron-core")
     script = Path(__file__).with_name("with_megatron_core.py")
     done = launching.run([sys.executable, script], MEGATRON_KERNELS_BACKEND="cuda-emulated")
-    fused = "softmax, attention-dropout, norm, bias-gelu, swiglu, glu, dropout-add, cross-entropy,"
-    assert f"fused {fused} rotary fixes" in " ".join(done.stdout.split())
+    fused = "bias-gelu, cross-entropy, dropout-add, glu, norm, rotary, softmax, swiglu"
+    assert f"fused {fused} fixes" in " ".join(done.stdout.split())
     assert "is not applied" not in done.stderr
 
 
@@ -64,14 +66,15 @@ def test_run_gives_the_script_its_arguments_job_and_exit_status(tmp_path):
     [
         ([], "name the script"),
         (["absent.py"], "no script 'absent.py'"),
-        (["--disable", "sofmax", __file__], "valid values are softmax"),
-        (["--enable", "norm", __file__], "valid values are linear-cross-entropy, sdpa, rope-"),
+        (["--disable", "sofmax", __file__], "valid values are .*softmax"),
+        (["--enable", "norm", __file__], "valid values are linear-cross-entropy, rope-"),
+        (["--enable=rope-angles", "--disable=rope-angles", __file__], "both enabled and disabled"),
     ],
 )
 def test_run_refuses_bad_arguments(arguments, message, capsys, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path.copy())
     assert main(["run", *arguments]) == 2
-    assert message in capsys.readouterr().err
+    assert re.search(message, capsys.readouterr().err)
 
 
 def test_a_fork_gets_stand_ins_in_workers_too_and_a_changed_one_a_warning(mock_fork):
@@ -116,15 +119,59 @@ def test_a_fork_gets_stand_ins_in_workers_too_and_a_changed_one_a_warning(mock_f
     assert "softmax is not applied: FusedScaleMaskSoftmax.forward in" in done.stderr
 
 
-def test_a_patch_that_fails_half_way_changes_nothing(monkeypatch):
-    monkeypatch.setattr(patches, "record", patches.Record())
-    module = types.SimpleNamespace(first=1)
+def test_a_patch_that_fails_half_way_changes_nothing():
+    session, module = Session(Options()), types.SimpleNamespace(first=1)
     patch = patching.Patch(
-        "pair", "", lambda m: [patching.replace(m, n, 2) for n in ("first", "second")], "anywhere"
+        "pair", "", lambda plan, m: [plan.replace(m, name, 2) for name in ("first", "second")]
     )
     with pytest.warns(UserWarning, match="pair is not applied.*second"):
-        patches.apply(patch, module)
-    assert (vars(module), patches.record.applied) == ({"first": 1}, set())
+        patches.apply(session, patch, module)
+    assert (vars(module), session.applied) == ({"first": 1}, set())
+
+
+def test_closing_a_session_takes_its_patches_back():
+    session, module = Session(Options()), types.SimpleNamespace(function=lambda: "theirs")
+    before = dict(vars(module))
+    for name in ("inner", "outer"):
+        patches.apply(session, patching.Patch.wrapping(name, "", "function", list), module)
+    patches.apply(session, patching.Patch("new", "", lambda plan, m: plan.set(m, "new", 1)), module)
+    assert session.holds("outer") and vars(module) != before
+    session.close()
+    assert not session.holds("outer") and vars(module) == before
+
+
+def test_a_spawned_worker_has_all_of_its_parents_options(mock_fork):
+    script = """
+        import multiprocessing
+        from megatron_kernels import megatron
+        def options(): return megatron.installed().options
+        if __name__ == "__main__":
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                print(pool.apply(options) == options(), *options().trusted)
+    """
+    write(mock_fork, {"script.py": script})
+    given = "--trust=norm", "--disable=rotary", "--attention=sdpa"
+    assert launching.run([*RUN, *given, mock_fork / "script.py"]).stdout == "True norm\n"
+
+
+@pytest.mark.parametrize(("command", "option"), [("run", "--attention"), ("verify", "--steps")])
+def test_our_option_after_the_script_is_pointed_out(command, option, tmp_path):
+    write(tmp_path, {"script.py": "import argparse; argparse.ArgumentParser().parse_args()"})
+    words = [*RUN[:-1], command, "script.py", option, "2"]
+    done = launching.finish(launching.start(words, launching.environment(), tmp_path))
+    assert done.returncode == 2
+    last_line = done.stderr.splitlines()[-1]
+    assert f"{option} is an option of megatron-kernels, so put it before script.py" in last_line
+
+
+def test_the_folders_have_no_import_circle_and_shared_code_knows_no_family():
+    root, imports = launching.ROOT / "megatron_kernels/megatron", {}
+    for path in root.glob("*/*.py"):
+        named = re.findall(r"from megatron_kernels\.megatron\.(\w+)", path.read_text())
+        imports.setdefault(path.parent.name, set()).update({*named} - {path.parent.name})
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) > 8
+    assert imports["fused"] == imports["environment"] == {"patching"}
+    assert not [p for p in root.glob("fused/*.py") if '"megatron.' in p.read_text()]
 
 
 def test_the_manual_lists_every_patch():

@@ -81,7 +81,7 @@ def test_it_resumes_from_the_released_version(fork, recipe, released, tmp_path):
     resumed = fork(owner).train(f"{arguments} --load={tmp_path}", **job)
     torch.testing.assert_close(resumed.losses, whole.losses[4:], rtol=1e-3, atol=0)
     had_l2_decay = (recipe, released.name) == ("zero0", RELEASES[0])
-    assert ("trained with Adam and L2 decay" in resumed.errors) == had_l2_decay
+    assert ("trained with Adam and L2 decay" in resumed.output) == had_l2_decay
 
 
 def test_off_cuda_the_optimizer_is_the_one_that_cuda_has(fork, tmp_path):

@@ -8,7 +8,8 @@ import torch
 from forks.megatron_lm import run_script
 
 from megatron_kernels.megatron.core import optimizer
-from megatron_kernels.megatron.stand_ins import apex
+from megatron_kernels.megatron.environment import apex
+from megatron_kernels.megatron.patching import Options, Session
 
 
 @pytest.fixture(params=["installed", pytest.param("newest", marks=pytest.mark.toolchain)])
@@ -35,7 +36,7 @@ def test_fused_steps_leave_the_state_of_torchs_adam_as_it_would_be(kind):
         weights = [torch.randn(5, 3, requires_grad=True) for _ in range(3)]
         adam = kind([{"params": weights[:2]}, {"params": weights[2:]}, {"params": []}], 0.1)
         if ours:
-            optimizer.FusedSteps(adam)
+            optimizer.FusedSteps(Session(Options()), adam)
             adam.register_step_pre_hook(lambda it, *_: fused.append(it.param_groups[0]["fused"]))
         for _ in range(3):
             for weight in weights:
@@ -60,7 +61,7 @@ def test_adam_is_not_fused_over_tensors_whose_layouts_differ(transposed):
         moments = {name: draw("moment") for name in ("exp_avg", "exp_avg_sq")}
         adam.state[weight] = {"step": torch.tensor(1.0), **moments}
         if ours:
-            optimizer.FusedSteps(adam)
+            optimizer.FusedSteps(Session(Options()), adam)
         adam.step()
         weights.append(weight)
     torch.testing.assert_close(*weights)
@@ -70,7 +71,7 @@ def test_adam_is_not_fused_over_tensors_whose_layouts_differ(transposed):
 def test_a_weights_gradient_is_added_to_its_sum(total):
     x, dy = torch.randint(4, (2, 6, 2, 3)).bfloat16()  # whose products are exact
     main_grad = torch.ones(3, 3, dtype=total)
-    apex.accumulate_16_bit_product(x.requires_grad_(), dy, main_grad)
+    apex.accumulate_weight_gradient(x.requires_grad_(), dy, main_grad)
     assert not main_grad.requires_grad
     expected = 1 + dy.flatten(0, 1).float().T @ x.flatten(0, 1).float()
     assert torch.equal(main_grad.float(), expected)

@@ -38,7 +38,17 @@ def test_gpt_starts_with_its_default_flags_and_follows_the_run_without_us(lm, so
     assert_follows(ours, theirs)
     names = ("softmax", "norm", "activation", "dropout_add", "cross_entropy")
     assert ours.kernels >= {f"{name}_backward" for name in names}
-    assert ours.summary("fused") == ["softmax", "norm", "bias-gelu", "dropout-add", "cross-entropy"]
+    assert ours.summary("fused") == [
+        *(
+            "accumulation",
+            "bias-gelu",
+            "cross-entropy",
+            "dropout-add",
+            "norm",
+            "optimizer",
+            "softmax",
+        )
+    ]
     assert "megatron-kernels: " not in ours.errors
     assert ours.ranks[0]["unchecked"] == []
     assert not any(rank["launches"] for rank in theirs.ranks)
@@ -127,7 +137,11 @@ def test_a_checkpoint_resumes_with_and_without_us(lm, source, ranks, optimizer, 
 @pytest.mark.parametrize(
     ("options", "arguments", "message"),
     [
-        ("--attention=sdpa", "--window-size=8,0", "cannot be honoured: it has a sliding window"),
+        (
+            "--attention=sdpa",
+            "--window-size=8,0",
+            "cannot be honoured: a layer has a sliding window",
+        ),
         ("--enable=linear-cross-entropy", "--use-mup", "--use-mup needs the logits"),
         ("", "--transformer-impl=transformer_engine", "needs Transformer Engine"),
     ],
@@ -138,11 +152,10 @@ def test_an_option_that_cannot_be_honoured_is_an_error(lm, options, arguments, m
     assert not len(result.losses)
 
 
-def test_experts_run_as_core_has_them_and_are_named(lm):
+def test_experts_run_as_core_has_them(lm):
     model = f"{LLAMA} --num-experts=2 --moe-router-topk=2"
     ours = lm("package").train(model, options=FASTEST)
     assert_follows(ours, lm("package").train(model, command=None), "fp32")
-    assert "left as megatron-core has it: experts" in ours.summary("note")
     assert "swiglu" not in ours.summary("fused")
 
 
@@ -159,8 +172,7 @@ def test_the_layer_spec_is_taken_by_name(lm, source):
 def test_transformer_engines_modules_are_left_alone_and_named(lm):
     spec = "--spec mock_transformer_engine layer_spec"
     ours = lm("package").train(spec)
-    assert "Transformer Engine's modules are left alone" in ours.summary("note")
-    assert "softmax: the attention is Transformer Engine's" in ours.summary("not used")
+    assert ours.summary("others") == ["Transformer Engine runs the attention"]
     assert "softmax_forward" not in ours.kernels
     refused = lm("package").train(spec, options="--attention=sdpa", status=2)
     assert "the attention is Transformer Engine's" in " ".join(refused.errors.split())
@@ -190,5 +202,12 @@ def test_an_apex_without_its_extensions_does_not_stop_a_llama(lm, source, tmp_pa
 def test_rocms_fork_of_an_older_core_gets_the_fusions_whose_code_is_known(lm):
     ours = lm("ROCm").train("--bf16 --no-persist-layer-norm")
     assert_follows(ours, lm("ROCm").train("--bf16", command=None))
-    assert ours.summary("fused") == ["softmax", "bias-gelu", "dropout-add"]
+    assert ours.summary("fused") == [
+        "accumulation",
+        "bias-gelu",
+        "dropout-add",
+        "optimizer",
+        "softmax",
+    ]
+    assert "optimizer" not in ours.summary("fixes") and "optimizer: " in ours.summary("in part")[0]
     assert ours.kernels >= {"softmax_backward", "activation_backward", "dropout_add_backward"}

@@ -22,6 +22,7 @@ KERNELS = {
     "dropout-add-norm": "dropout_add_norm",
     "cross-entropy": "cross_entropy",
     "ulysses-loss": "cross_entropy",
+    "linear-cross-entropy": "cross_entropy",
     "rotary": "rotary",
 }
 
@@ -69,8 +70,7 @@ def assert_says_what_ran(trained, expected):
             DS,
             f"{LLAMA} --deepspeed --untie-embeddings-and-output-weights",
             f"{SDPA} {LINEAR}",
-            "norm swiglu dropout-add dropout-add-norm cross-entropy "
-            "linear-cross-entropy rotary qkv sdpa",
+            "norm swiglu dropout-add dropout-add-norm linear-cross-entropy rotary qkv sdpa",
             id="llama-sdpa",
         ),
         pytest.param(
@@ -99,7 +99,7 @@ def assert_says_what_ran(trained, expected):
             BS,
             f"{POSITIONS}=alibi --glu-activation=swiglu",
             f"{SDPA} {LINEAR}",
-            "norm swiglu dropout-add dropout-add-norm cross-entropy linear-cross-entropy sdpa",
+            "norm swiglu dropout-add dropout-add-norm linear-cross-entropy sdpa",
             id="alibi-sdpa",
         ),
         pytest.param(
@@ -148,9 +148,6 @@ def test_dropout_and_16_bit_logits(checkout, dialect, arguments, more):
     assert any("cross_entropy_backward-bf16" in label for label in ours.ranks[0]["loaded"])
     assert largest_error(ours, mini.train(arguments, "--disable=kernels")) < 0.06
     assert "constraints for invoking" not in ours.output
-    # Batch, heads, two lengths, two tensors of two bytes; recomputation leaves one layer of two.
-    mib = 2 * 4 * 24 * 24 * 2 * 2 * (1 if "selective" in arguments else 2) / 2**20
-    assert f"would save about {mib:.3g} MiB" in ours.summary("note")[0]
 
 
 @pytest.mark.parametrize(
@@ -192,7 +189,7 @@ def test_a_prefix_models_loss_has_the_forks_divisor(checkout, weights):
 def test_the_model_and_not_the_scripts_name_decides_the_warnings(checkout):
     mini = checkout(DS)
     (mini.folder / "pretrain_gpt.py").rename(mini.folder / "bert_to_llama.py")
-    options = f"{LINEAR} --disable=next-norm"
+    options = LINEAR
     trained = mini.train("--deepspeed --reset-attention-mask", options, script="bert_to_llama.py")
     assert "ignores --reset-attention-mask" in ", ".join(trained.summary("WARNING"))
     assert "linear-cross-entropy" in trained.summary("fused")
@@ -259,7 +256,7 @@ def test_rotary_embedding_works_with_cached_keys(checkout):
 )
 def test_without_a_sound_fused_kernel_our_softmax_runs(checkout, arguments, environment, reason):
     trained = checkout(DS).train(arguments, SDPA, **environment)
-    assert reason in ", ".join(trained.summary("not used"))
+    assert reason in ", ".join(trained.summary("not used") + trained.summary("in part"))
     assert "softmax" in trained.summary("fused")
     # Two layers. Evaluation drops nothing, and for that a CPU has a kernel.
     assert trained.launches("softmax_forward") == (2 if "dropout" in arguments else 4)
@@ -267,9 +264,34 @@ def test_without_a_sound_fused_kernel_our_softmax_runs(checkout, arguments, envi
 
 
 def test_the_forks_own_classes_reach_the_kernels_through_the_extensions(checkout):
-    trained = checkout(BS).train("--deepspeed", "--disable=softmax,norm")
+    mini = checkout(BS)
+    mini.edit("model/fused_layer_norm.py", "apply(x,", "apply(x * 1,")
+    mini.edit("model/fused_softmax.py", "def forward(self, ", "def forward(self, /, ")
+    trained = mini.train("--deepspeed")
     assert {"softmax_backward", "norm_backward"} <= trained.kernels
-    assert "the fork's own softmax or norm calls" in ", ".join(trained.summary("note"))
+    assert trained.ranks[0]["built"] == trained.ranks[0]["loaded"]
+    assert "the fork's own norm runs on our kernel" in trained.summary("note")
+    unfused = mini.train("--deepspeed", "--disable=softmax,norm")
+    assert not {"softmax_forward", "norm_forward"} & unfused.kernels
+    assert largest_error(trained, unfused) < 2e-5
+
+
+def test_a_script_with_a_loop_of_its_own_gets_the_summary_and_the_check(checkout):
+    mini = checkout(DS)
+    loop = """
+    from megatron import initialize, training
+    initialize.initialize_megatron()
+    model = model_provider()
+    forward_step(training.batches(), model).backward()
+    torch.optim.SGD(model.parameters()).step()
+    print("the second step")
+    observer.finish({})
+    """
+    script = mini.folder / "pretrain_gpt.py"
+    script.write_text(script.read_text().rpartition("    observer.finish")[0] + loop)
+    trained = mini.train()
+    assert_says_what_ran(trained, f"{GPT} linear-bias qkv")
+    assert trained.output.endswith("the second step\n")
 
 
 @pytest.mark.parametrize(
@@ -292,5 +314,5 @@ def test_a_job_needs_no_compiler_after_build(
     arguments += f" --deepspeed-config={tmp_path}/ds.json"
     command = [*launching.launcher(None, 1), "megatron_kernels", "build", f"--backend={BACKEND}"]
     done = launching.run([*command, "--run", *mini.words(arguments, options)], **cache)
-    assert int(done.stdout.split()[0]) < 40
+    assert int(done.stdout.split()[0]) < 150
     assert mini.train(arguments, options, MEGATRON_KERNELS_NO_JIT=1, **cache).kernels

@@ -6,7 +6,7 @@ import pytest
 import torch
 from forks.test_life import DEEPSPEEDAI
 
-from megatron_kernels.megatron.fixes import llama_config
+from megatron_kernels.megatron.deepspeedai import llama_config
 
 CONVERTER = "tools/hf2megads_weight_converter.py"
 UNTIED = "--untie-embeddings-and-output-weights"

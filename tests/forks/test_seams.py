@@ -9,11 +9,14 @@ import torch.nn.functional as F
 import megatron_kernels as mk
 from megatron_kernels import ops
 from megatron_kernels.checks.attention import Problem, Trial
-from megatron_kernels.megatron.attention import alibi, flash, masks, sdpa
-from megatron_kernels.megatron.model import dropout_add
-from megatron_kernels.megatron.stand_ins import extensions
+from megatron_kernels.megatron.deepspeedai import flash
+from megatron_kernels.megatron.environment import extensions
+from megatron_kernels.megatron.fused import alibi, elementwise, masks, sdpa
+from megatron_kernels.megatron.patching import Options, Session
 
-MODULES = {stand_in.module: stand_in.contents() for stand_in in extensions.PATCHES}
+SESSION = Session(Options())
+SESSION.applied.add("extensions")
+MODULES = {stand_in.module: stand_in.contents(SESSION) for stand_in in extensions.PATCHES}
 
 
 @pytest.fixture
@@ -108,9 +111,9 @@ def test_dropout_add_takes_any_bias_that_the_layer_expands(launched, kind):
     x, residual, dy = torch.randn(3, 8, 2, 8)
     bias = torch.randn({"per token": x.shape, "scalar": ()}.get(kind, (8,)), requires_grad=True)
     expanded = (bias[:, None, None] if kind == "column" else bias).expand_as(x)
-    assert (dropout_add.with_row_bias(x, expanded)[1] is bias) == (kind == "row")
+    assert (elementwise.with_row_bias(x, expanded)[1] is bias) == (kind == "row")
     ours, theirs = (
-        dropout_add.dropout_add(False, x, expanded, residual, 0.5),
+        elementwise.dropout_add(False, SESSION, x, expanded, residual, 0.5),
         x + expanded + residual,
     )
     torch.testing.assert_close(ours, theirs)
@@ -123,7 +126,7 @@ def test_flash_attention_aligns_its_causal_mask_as_decoding_needs(sq):
     q, k, v = torch.randn(sq, 2, 3, 4), *torch.randn(2, 5, 2, 3, 4)
     scores = torch.einsum("qbhd,kbhd->bhqk", q, k).masked_fill(future(sq, 5), -torch.inf) / 2
     expected = torch.einsum("bhqk,kbhd->qbhd", scores.softmax(-1), v)
-    torch.testing.assert_close(flash.FlashAttention(True, 0.0).attend(q, k, v), expected)
+    torch.testing.assert_close(flash.FlashAttention(SESSION, True, 0.0).attend(q, k, v), expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

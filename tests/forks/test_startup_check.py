@@ -1,16 +1,17 @@
-"""A wrong kernel stops `run` before its first step."""
+"""A wrong kernel stops `run` before the model first calls it."""
 
-from argparse import Namespace
+import re
+import sys
 
 import pytest
 import torch
 from distributed import launching
 from forks.miniature import BACKEND, Miniature, largest_error
+from torch.utils.checkpoint import checkpoint
 
 import megatron_kernels as mk
 from megatron_kernels import ops
-from megatron_kernels.megatron import choices, prebuild, startup_check
-from megatron_kernels.megatron.job import Job
+from megatron_kernels.megatron.patching import Options, Session
 from megatron_kernels.ops.activation import ActivationBackward
 from megatron_kernels.ops.norm import NormForward
 from megatron_kernels.runtime import kernel
@@ -22,32 +23,25 @@ from megatron_kernels.ops.norm import NormForward
 launch = NormForward.launch
 if os.environ["RANK"] == "1":
     NormForward.launch = lambda call, *rest: launch(call._replace(eps=1.0), *rest)
-try:
-    runpy.run_path(os.path.join(os.path.dirname(__file__), "pretrain_gpt.py"), run_name="__main__")
-except Exception as error:
-    print(f"rank {os.environ['RANK']} stopped: {error}", flush=True)
+runpy.run_path(os.path.join(os.path.dirname(__file__), "pretrain_gpt.py"), run_name="__main__")
 """
 
 
 def test_a_kernel_that_is_wrong_on_one_of_two_ranks_stops_both(tmp_path):
     mini = Miniature("bigscience", tmp_path)
-    mini.edit("training.py", "    optimizer.zero_grad()", "    print('a step')")
+    mini.edit("training.py", "    norm = optimizer.step()", "    norm = print('a step')")
     (tmp_path / "planted.py").write_text(PLANTED)
 
     def run(options=""):
         words = mini.words("--bf16 --tensor-model-parallel-size=2", options, "planted.py")
-        command = [*launching.launcher("torchrun", 2), "megatron_kernels", "run", *words]
-        return launching.run(
-            command, MEGATRON_KERNELS_BACKEND=BACKEND, CUDA_VISIBLE_DEVICES=""
-        ).stdout
+        command = [sys.executable, "-m", "megatron_kernels", "run", *words]
+        return launching.each_rank(command, 2, MEGATRON_KERNELS_BACKEND=BACKEND)
 
-    stopped = run()
-    assert "a step" not in stopped
-    assert "rank 0 stopped: a kernel" in stopped and "rank 1 stopped: a kernel" in stopped
-    named = "rank 1 on", f"backend {BACKEND}", "norm_forward", "megatron-kernels report"
-    for words in (*named, "`--disable norm,extension-kernels`"):
-        assert stopped.count(words) == 2
-    assert run("--disable=norm,extension-kernels").count("a step") == 2
+    for done in run():
+        assert done.returncode == 1 and "a step" not in done.stdout
+        named = f"rank 1 on .*backend {BACKEND}.*norm_forward.*`--disable norm`.*kernels report"
+        assert re.search(named, done.stderr)
+    assert [done.stdout.count("a step") for done in run("--disable=norm")] == [1, 1]
 
 
 def test_it_changes_no_result(tmp_path):
@@ -58,27 +52,41 @@ def test_it_changes_no_result(tmp_path):
     checked, unchecked = (mini.train(arguments, o) for o in ("", "--disable=startup-check"))
     assert largest_error(checked, unchecked) == 0
     assert checked.ranks[0]["launches"] == unchecked.ranks[0]["launches"]
-    assert ["startup-check" in run.summary("fixes") for run in (checked, unchecked)] == [1, 0]
+
+
+def real_calls(dtype):
+    """Yields the calls of a model of real widths: a name, the op, and its arguments."""
+
+    def tensor(*shape):
+        return torch.ones(shape, dtype=dtype, requires_grad=True)
+
+    x, w, words = tensor(9, 2, 2048), tensor(2048), torch.zeros(9, 2, dtype=torch.int64)
+    mask, table = torch.zeros(1, 1, 9, 4096, dtype=torch.bool), tensor(9, 1, 1, 128).detach()
+    softmax = {"scale": 96, "causal": True, "dropout_p": 0.1}
+    yield "softmax", mk.scaled_masked_softmax, (tensor(1, 2, 9, 4096), mask), softmax
+    yield "norm", mk.layer_norm, (x, 2048, w, w), {"memory_efficient": True}
+    yield "bias-gelu", mk.bias_gelu, (tensor(9, 2, 2752), tensor(2752)), {}
+    yield "swiglu", mk.swiglu, (tensor(9, 2, 5504), None), {}
+    yield "dropout-add", mk.bias_dropout_add, (x, w, x, 0.1, True), {}
+    yield "dropout-add-norm", mk.bias_dropout_add_rms_norm, (x, w, x, 0.1, True), {"weight": w}
+    yield "loss", mk.vocab_parallel_cross_entropy, (tensor(9, 2, 25152), words), {"group": "any"}
+    yield "linear", mk.linear_cross_entropy, (x, tensor(3000, 2048), words), {}
+    yield "rotary", mk.rotary_embedding, (tensor(9, 2, 4, 128), table, table), {}
 
 
 @pytest.fixture
-def faults(monkeypatch, fresh_instances):
-    """Checks a job of real widths that uses every fusion."""
-    monkeypatch.setattr(choices, "uses", lambda job, name: name != "glu")
-
+def faults(fresh_instances):
     def find(dtype):
-        sizes = {"hidden_size": 2048, "ffn_hidden_size": 5504, "kv_channels": 128}
-        sizes |= {"seq_length": 4096, "padded_vocab_size": 50304, "tensor_model_parallel_size": 2}
-        rates = {"attention_dropout": 0.1, "hidden_dropout": 0.1}
-        options = {"swiglu": True, "mem_efficient_ln": True, "fp32_residual_connection": False}
-        job = Job(
-            Namespace(**sizes, **rates, **options, params_dtype=dtype), device=torch.device("cpu")
-        )
-        with mk.use_backend(BACKEND):
-            prebuild.build(job)
-            return dict(startup_check._faults(job))
+        session, found = Session(Options()), set()
+        for name, op, args, kwargs in real_calls(dtype):
+            try:
+                session.check(name, op, *args, **kwargs)
+            except mk.MegatronKernelsError as error:
+                found.add(re.search("`--disable (.*?)`", str(error))[1])
+        return found
 
-    return find
+    with mk.use_backend(BACKEND):
+        yield find
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
@@ -86,8 +94,16 @@ def test_sound_kernels_pass(faults, dtype, monkeypatch):
     launches, run = [], kernel.Instance.run
     monkeypatch.setattr(kernel.Instance, "run", lambda *args: launches.append(run(*args)))
     counts = ops.launch_counts.copy()
-    assert faults(dtype) == {}
-    assert len(launches) > 30 and ops.launch_counts == counts
+    assert faults(dtype) == set()
+    assert len(launches) >= 18 and ops.launch_counts == counts
+
+
+def test_a_check_inside_a_recomputed_layer_is_unseen_by_it():
+    session, x = Session(Options()), torch.randn(3, 2, 16, requires_grad=True)
+    with mk.use_backend(BACKEND):
+        y = checkpoint(lambda x: session.run("", mk.swiglu, x.exp()), x, use_reentrant=False)
+        gradients = (torch.autograd.grad(each.sum(), x) for each in (y, mk.swiglu(x.exp())))
+        torch.testing.assert_close(*gradients)
 
 
 @pytest.mark.parametrize(
@@ -95,7 +111,7 @@ def test_sound_kernels_pass(faults, dtype, monkeypatch):
     [
         (NormForward, lambda y, *_: y.mul_(1.02), {"norm"}),
         (NormForward, lambda y, *_: y[-1, -1, -1].fill_(torch.nan), {"norm"}),
-        (ActivationBackward, lambda dx, _: dx[0, 0, :8].fill_(8), {"bias-gelu", "swiglu"}),
+        (ActivationBackward, lambda dx, *_: dx[0, 0, :8].fill_(8), {"bias-gelu", "swiglu"}),
     ],
     ids=["2% too large", "one NaN", "one vector unwritten"],
 )
@@ -107,4 +123,4 @@ def test_a_small_fault_is_found_in_bf16(faults, op, spoil, fusions, monkeypatch)
         spoil(*outputs)
 
     monkeypatch.setattr(op, "launch", wrong)
-    assert faults(torch.bfloat16).keys() == fusions
+    assert faults(torch.bfloat16) == fusions

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from argparse import Namespace
 from contextlib import ExitStack
@@ -107,7 +108,7 @@ def test_a_wrong_kernel_is_named_with_a_command_that_trains_without_it(tmp_path)
     script.write_text(f"import fault\n{script.read_text()}")
     done = verify(checkout, "--bf16", "--enable=fp32-positions")
     assert done.returncode == 1 and "At fault: norm." in done.stdout
-    options = "--enable=fp32-positions --disable=norm,extension-kernels"
+    options = "--enable=fp32-positions --disable=norm"
     assert f"  megatron-kernels run {options} {script} --bf16\n" in done.stdout
     assert verify(checkout, "--bf16", options).returncode == 0
 
@@ -134,7 +135,7 @@ def test_it_fails_an_edit_that_a_trusted_patch_drops(edit, tmp_path):
 
 PLANTED_DROPOUT = """
 import contextlib, torch, megatron_kernels as mk
-from megatron_kernels.megatron.attention import core
+from megatron_kernels.megatron.fused import attention as core
 from megatron_kernels.runtime import dropout
 """
 
@@ -238,6 +239,41 @@ def test_it_says_what_to_shrink_if_the_unfused_model_does_not_fit(tmp_path):
     assert (done.returncode, done.stdout) == (3, "")
     assert "the unfused model does not fit" in done.stderr
     assert "--micro-batch-size" in done.stderr
+
+
+def test_a_rank_that_runs_out_of_memory_alone_ends_both(tmp_path):
+    checkout = Miniature("deepspeedai", tmp_path)
+    too_large = "torch.empty(2**60 * torch.distributed.get_rank() * (not get_args().bf16))"
+    checkout.edit("training.py", "optimizer.zero_grad()", too_large)
+    words = [sys.executable, "-m", "megatron_kernels", "verify"]
+    words += checkout.words("--bf16 --tensor-model-parallel-size=2")
+    for done in launching.each_rank(words, 2, MEGATRON_KERNELS_BACKEND="torch"):
+        assert done.returncode == 3
+        assert re.search("error: .*rank 1 on .* failed: .*can't allocate", done.stderr)
+
+
+@pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="needs torch 2.9")
+def test_it_allows_for_tf32_that_is_set_in_todays_way():
+    matmul = torch.backends.cuda.matmul
+    assert comparison.Bounds.of(torch.float32).loss == 2**-13
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        assert comparison.Bounds.of(torch.float32).loss == 2**-9
+    finally:
+        matmul.fp32_precision = before
+
+
+def test_each_run_starts_without_the_patches_of_the_one_before(tmp_path):
+    """DeepSpeed is not imported anew, so a patch of it would stay on in the reference."""
+    checkout, script = Miniature("deepspeedai", tmp_path), tmp_path / "pretrain_gpt.py"
+    (tmp_path / "site").mkdir()
+    (tmp_path / "deepspeed").rename(tmp_path / "site/deepspeed")
+    count = "from deepspeed.runtime.engine import DeepSpeedEngine as Engine\n"
+    count += "print('patched:', len(getattr(Engine.forward, 'forwards', ())))\n"
+    script.write_text(script.read_text().replace("def model_p", f"{count}def model_p"))
+    done = verify(checkout, "--bf16 --deepspeed", PYTHONPATH=f"{launching.ROOT}:{tmp_path}/site")
+    assert done.returncode == 0
+    assert re.findall(r"patched: (\d)", done.stderr) == ["1", "0", "0"]
 
 
 def test_a_script_that_takes_no_step_does_not_pass(tmp_path):

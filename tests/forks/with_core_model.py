@@ -5,6 +5,7 @@ The reference is core's local spec on core's own code. Each mode needs a process
 
 # ruff: noqa: E402
 
+import functools
 import inspect
 import sys
 
@@ -13,12 +14,12 @@ import torch
 import torch.nn.functional as F
 
 import megatron_kernels as mk
-from megatron_kernels import ops
+from megatron_kernels import megatron, ops
 
 MODE = sys.argv[1]
 DEVICE = "cuda" if torch.cuda.device_count() else "cpu"
 if MODE == "install":
-    mk.install(enable=["sdpa", "linear-cross-entropy"])
+    mk.install(attention="sdpa", enable=["linear-cross-entropy"])
 if DEVICE == "cpu":
     cuda_on_cpu.redirect()
 
@@ -27,9 +28,7 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer import TransformerConfig, dot_product_attention
 
-from megatron_kernels.megatron import plain
-from megatron_kernels.megatron.attention import sdpa
-from megatron_kernels.megatron.patching import record
+from megatron_kernels.megatron.fused import sdpa
 
 LLAMA = {
     "normalization": "RMSNorm",
@@ -108,7 +107,7 @@ def check_spec_refuses_experts():
 
 
 def check_zero_centered_norm():
-    from megatron_kernels.megatron.core.provider import Norm
+    from megatron_kernels.megatron.spec import Norm
 
     config = configure(True, layernorm_zero_centered_gamma=True, persist_layer_norm=True)
     norm, x = Norm(config, 32, 1e-3).to(DEVICE), torch.randn(5, 32, device=DEVICE)
@@ -119,20 +118,20 @@ def check_zero_centered_norm():
 def check_meddling(meddle, kind=GPTModel, *, lost, **options):
     """`lost` is the fusion that must step back, or None if the user's change can't hinder one."""
     runs = []
-    applied = set(record.applied)
+    session = megatron.installed()
+    applied = set(session.applied)
     for fused in (True, False):
-        record.applied, record.off = (applied, set()) if fused else (set(), {"norm"})
+        session.applied, session.off = (applied, set()) if fused else (set(), {"norm"})
         model = build(configure(fused, **LLAMA, **options), kind=kind)
         undo = meddle(model)
         runs.append(step(model))
         if inspect.isfunction(undo):
             undo()
-    record.applied, record.off = applied, set()
+    session.applied, session.off = applied, set()
     (results, kernels), (expected, none) = runs
     assert_same(results, expected)
     assert not none
     assert {"sdpa", "linear"} - kernels == ({lost} if lost else set()), kernels
-    plain.replaced_code.clear()
 
 
 def hook(path, change):
@@ -167,7 +166,8 @@ class WithZLoss(GPTModel):
 
 def watch(owner, name, label):
     original = getattr(owner, name)
-    setattr(owner, name, lambda *a, **k: attended.append(label) or original(*a, **k))
+    note = functools.wraps(original)(lambda *a, **k: attended.append(label) or original(*a, **k))
+    setattr(owner, name, note)
 
 
 mk.distributed.init(None if DEVICE == "cuda" else "gloo")
@@ -191,7 +191,7 @@ else:
     check_meddling(in_every_layer(f"{core}.attention_dropout", lambda *a: a[2] ** 2), lost="sdpa")
     check_meddling(in_every_layer(f"{core}.scale_mask_softmax", lambda *a: a[2] / 2), lost="sdpa")
     attention = dot_product_attention.DotProductAttention
-    check_meddling(replace(attention, "forward", torch.tanh), lost="sdpa")
+    check_meddling(replace(attention, "forward", lambda y: y.mul_(2)), lost=None)
     check_meddling(hook("output_layer", lambda _, args, y: (y[0].tanh() * 1, None)), lost="linear")
     check_meddling(double_own_loss, lost="linear")
     check_meddling(lambda model: None, WithZLoss, lost="linear")

@@ -8,15 +8,17 @@ from typing import Any
 from torch import Tensor
 
 from megatron_kernels import torch_private
-from megatron_kernels.megatron import patching, plain
-from megatron_kernels.megatron.attention import core, softmax
-from megatron_kernels.megatron.patching import Edit, Patch, originals, patches, record
+from megatron_kernels.megatron.environment import transformer_engine
+from megatron_kernels.megatron.fused import attention, softmax
+from megatron_kernels.megatron.fused.attention import DROPOUT, SDPA
+from megatron_kernels.megatron.patching import Fusion, Job, Plan, Session
 
 MODULE = "megatron.core.transformer.dot_product_attention"
-NAMES = ("sdpa", "attention-dropout")
+SOFTMAX, MASKS = "megatron.core.fusions.fused_softmax", "megatron.core.transformer.utils"
 
 
 def forward(
+    session: Session,
     theirs: Callable[..., Tensor],
     self: Any,
     query: Tensor,
@@ -27,56 +29,56 @@ def forward(
     attention_bias: Tensor | None = None,
     packed_seq_params: Any = None,
 ) -> Tensor:
+    terms = query, key, value, attention_mask
     is_usual = attention_bias is None and packed_seq_params is None
-    if is_usual and (patch := next(filter(plain.holds, NAMES), None)):
-        if why := obstacle(self):
-            plain.leave(self, patch, why)
-        elif core.has_plain_children(self, patch):
-            watched = bool(torch_private.hooks_of(self))
-            return core.attend(self, query, key, value, attention_mask, may_be_edited=watched)
-    rest = attention_mask, attn_mask_type, attention_bias, packed_seq_params
-    return theirs(self, query, key, value, *rest)
+    if is_usual and (patch := next(filter(session.holds, (SDPA, DROPOUT)), None)):
+        if why := _obstacle(self):
+            session.decline(patch, why)
+        elif attention.has_plain_children(session, self, patch):
+            seeds = None if self.config.sequence_parallel else sys.modules[MODULE].tensor_parallel
+            options = {"factor": self.softmax_scale, "seeds": seeds}
+            is_seen = bool(torch_private.hooks_of(self)) or _is_wrapped(session, self)
+            return attention.attend(session, self, *terms, **options, may_be_edited=is_seen)
+    return theirs(self, *terms, attn_mask_type, attention_bias, packed_seq_params)
 
 
-def obstacle(attention: Any) -> str | None:
+def _is_wrapped(session: Session, self: Any) -> bool:
+    ours = session.originals.attribute(type(self), "forward")
+    return getattr(self.forward, "__func__", None) is not ours
+
+
+def _obstacle(self: Any) -> str | None:
     """Returns the feature of this layer that only core's own code computes, if it has one."""
-    if attention.scale_mask_softmax.__dict__.get("window_size") is not None:
-        return "it has a sliding window"
-    if getattr(attention, "softmax_offset", None) is not None:
-        return "its softmax has an offset"
-    if attention.__dict__.get("softcap") is not None:
-        return "it caps its scores"
-    return "it is latent attention" if attention.config.multi_latent_attention else None
+    if self.scale_mask_softmax.__dict__.get("window_size") is not None:
+        return "a layer has a sliding window"
+    if getattr(self, "softmax_offset", None) is not None:
+        return "a layer's softmax has an offset"
+    if self.__dict__.get("softcap") is not None:
+        return "a layer caps its scores"
+    return "it is latent attention" if self.config.multi_latent_attention else None
 
 
-def _check_softmax(module: ModuleType) -> list[Edit]:
-    softmax.expect_known_calls(module)
-    return softmax.expect_known_formula(module)
+def expect_known_attention(plan: Plan, module: ModuleType) -> None:
+    plan.expect_known(module, "DotProductAttention.forward")
+    softmax.expect_known_calls(plan, sys.modules[SOFTMAX])
+    softmax.expect_known_formula(MASKS, plan, sys.modules[SOFTMAX])
 
 
-def _check_attention(module: ModuleType) -> list[Edit]:
-    patching.expect_known(module, "DotProductAttention.forward")
-    return _check_softmax(sys.modules[softmax.CORE_MODULE])
+def _plan(plan: Plan, module: ModuleType) -> None:
+    expect_known_attention(plan, module)
+    plan.forward(module.DotProductAttention, "forward", forward)
 
 
-def check_without_patching() -> None:
-    """Switches sdpa on for our specs, and checks the code that their modules skip."""
-    record.enabled.add("sdpa")
-    record.off -= {"sdpa"} - record.disabled
-    checks = [Patch(name, MODULE, _check_attention, where="core") for name in NAMES]
-    checks.append(Patch("softmax", softmax.CORE_MODULE, _check_softmax, where="core"))
-    for name in (MODULE, softmax.CORE_MODULE, "megatron.core.transformer.utils"):
-        originals.remember_once(sys.modules[name])
-    for check in checks:
-        patches.apply(check, sys.modules[check.module], needs_edits=False)
+def _other_attention(job: Job) -> str | None:
+    found = (getattr(module, "core_attention", None) for module in job.modules)
+    others = [each for each in found if each is not None and type(each).__module__ != MODULE]
+    if any(map(transformer_engine.is_its, others)):
+        return f"the attention is {transformer_engine.NAME}'s"
+    return f"the attention is the spec's own {type(others[0]).__name__}" if others else None
 
 
-def _plan(backends: ModuleType) -> list[Edit]:
-    """Replaces core's LocalSpecProvider, so that every local spec comes from our provider."""
-    _check_attention(sys.modules[MODULE])
-    from megatron_kernels.megatron.core.provider import SpecProvider
-
-    return [patching.replace(backends, "LocalSpecProvider", SpecProvider)]
-
-
-PATCHES = tuple(Patch(name, "megatron.core.models.backends", _plan, where="core") for name in NAMES)
+PATCHES = (
+    *softmax.fusions(SOFTMAX, MASKS),
+    Fusion(DROPOUT, MODULE, _plan),
+    Fusion(SDPA, MODULE, _plan, _other_attention, is_vendors=True, insists=True),
+)

@@ -1,4 +1,4 @@
-"""The functions that megatron-core calls by name, whatever the spec, on our kernels."""
+"""The elementwise functions that megatron-core calls by name, whatever the spec, on our kernels."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,134 +8,103 @@ from typing import Any
 from torch import Tensor
 
 import megatron_kernels as mk
-from megatron_kernels.megatron import patching, plain
-from megatron_kernels.megatron.model import dropout_add, loss, mlp
-from megatron_kernels.megatron.patching import Edit, Patch
+from megatron_kernels.megatron.fused import elementwise
+from megatron_kernels.megatron.fused.elementwise import DROPOUT_ADD, INFERENCE, TRAINING
+from megatron_kernels.megatron.patching import Fusion, Job, Plan, Session
 
 
-def _plan_swiglu(module: ModuleType) -> list[Edit]:
+def _swiglu(
+    session: Session, theirs: Any, input: Tensor, bias: Any, *options: Any, **named: Any
+) -> Tensor:
+    if any(options) or any(named.values()):
+        session.decline("swiglu", "its input is clamped, or stored in fp8 or on the CPU")
+    elif session.holds("swiglu"):
+        return session.run("swiglu", mk.swiglu, input, bias)
+    return theirs(input, bias, *options, **named)
+
+
+def _plan_swiglu(plan: Plan, module: ModuleType) -> None:
     functions = ("BiasSwiGLUFunction.forward", "SwiGLUFunction.forward")
-    patching.expect_known(module, "bias_swiglu_impl", "swiglu", "bias_swiglu", *functions)
-
-    def swiglu(
-        theirs: Callable[..., Tensor], input: Tensor, bias: Any, *options: Any, **named: Any
-    ) -> Tensor:
-        if any(options) or any(named.values()):
-            patching.warn(
-                "swiglu is not fused where its input is clamped, or stored in fp8 or on the CPU"
-            )
-        elif plain.holds("swiglu"):
-            return mk.swiglu(input, bias)
-        return theirs(input, bias, *options, **named)
-
-    return [patching.wrap(module, "bias_swiglu_impl", swiglu)]
+    plan.expect_known(module, "bias_swiglu_impl", "swiglu", "bias_swiglu", *functions)
+    plan.forward(module, "bias_swiglu_impl", _swiglu)
 
 
-def _plan_geglu(module: ModuleType) -> list[Edit]:
+def _geglu(session: Session, input: Tensor, bias: Tensor | None) -> Tensor:
+    return session.run("glu", mk.gated_activation, input, bias, activation="gelu_tanh")
+
+
+def _plan_geglu(plan: Plan, module: ModuleType) -> None:
     functions = ("BiasGeGLUFunction.forward", "GeGLUFunction.forward")
-    patching.expect_known(module, "bias_geglu_impl", "geglu", "bias_geglu", *functions)
-    geglu = partial(mk.gated_activation, activation="gelu_tanh")
-    return [plain.substitute("glu", module, "bias_geglu_impl", geglu)]
+    plan.expect_known(module, "bias_geglu_impl", "geglu", "bias_geglu", *functions)
+    plan.substitute(module, "bias_geglu_impl", _geglu)
 
 
-def _plan_dropout_add(module: ModuleType) -> list[Edit]:
-    names = dropout_add.TRAINING, dropout_add.INFERENCE
-    patching.expect_known(module, "_bias_dropout_add_func", *names)
-
-    def fused(
-        training: bool,
-        theirs: Callable[..., Tensor],
-        x_with_bias: tuple[Tensor, Tensor | None],
-        residual: Tensor,
-        prob: float,
-    ) -> Tensor:
-        if x_with_bias[0].dtype != residual.dtype:
-            # Which of the two the sum has depends on the version.
-            patching.warn("dropout-add is not fused where the residual has another dtype")
-        elif plain.holds("dropout-add"):
-            return dropout_add.dropout_add(training, *x_with_bias, residual, prob)
-        return theirs(x_with_bias, residual, prob)
-
-    return [patching.wrap(module, name, partial(fused, name == names[0])) for name in names]
-
-
-def _plan_loss(module: ModuleType) -> list[Edit]:
-    patching.expect_known(module, "VocabParallelCrossEntropy")
-    patching.expect_known(module, loss.FUNCTION, "_VocabParallelCrossEntropy")
-    if hasattr(module, "unfused_cross_entropy"):
-        patching.expect_known(module, "unfused_cross_entropy")
-
-    def vocab_parallel(
-        theirs: Callable[..., Tensor],
-        vocab_parallel_logits: Tensor,
-        target: Tensor,
-        label_smoothing: float = 0.0,
-        tp_group: Any = None,
-        batch_invariant_tp_shards: int | None = None,
-    ) -> Tensor:
-        terms = vocab_parallel_logits, target
-        if batch_invariant_tp_shards:
-            return theirs(*terms, label_smoothing, tp_group, batch_invariant_tp_shards)
-        if not plain.holds("cross-entropy"):
-            return theirs(*terms, label_smoothing, *([] if tp_group is None else [tp_group]))
-        group = module.get_tensor_model_parallel_group() if tp_group is None else tp_group
-        return loss.of_logits(*terms, group, label_smoothing)
-
-    return [patching.wrap(module, loss.FUNCTION, vocab_parallel)]
-
-
-def _plan_fused_loss(module: ModuleType) -> list[Edit]:
-    name = "fused_vocab_parallel_cross_entropy"
-    steps = ("logits_max", "predicted_logits", "cross_entropy_loss", "gradients")
-    helpers = (f"calculate_{step}" for step in steps)
-    patching.expect_known(module, name, "_VocabParallelCrossEntropy", *helpers)
-    patching.expect_known(module.VocabParallelCrossEntropy.__module__, "VocabParallelCrossEntropy")
-
-    def fused(
-        theirs: Callable[..., Tensor],
-        vocab_parallel_logits: Tensor,
-        target: Tensor,
-        tp_group: Any,
-        batch_invariant_tp_shards: int | None = None,
-    ) -> Tensor:
-        terms = vocab_parallel_logits, target, tp_group
-        if batch_invariant_tp_shards:
-            return theirs(*terms, batch_invariant_tp_shards)
-        return (loss.of_logits if plain.holds("cross-entropy") else theirs)(*terms)
-
-    return [patching.wrap(module, name, fused)]
-
-
-def _plan_rotary(module: ModuleType) -> list[Edit]:
-    name = "_apply_rotary_pos_emb_bshd"
-    patching.expect_known(module, name, "_rotate_half")
-
-    def rotate(
-        theirs: Callable[..., Tensor], t: Tensor, freqs: Tensor, *args: Any, **options: Any
-    ) -> Tensor:
-        scale = options.get("mscale", 1.0)
-        interleaves = any(value for option, value in options.items() if option != "mscale")
-        if args or interleaves or freqs.requires_grad:
-            patching.warn("rotary is not fused for interleaved features or learned angles")
-        elif plain.holds("rotary") and freqs.dim() == t.dim():
-            tables = freqs.cos(), freqs.sin()
-            return mk.rotary_embedding(t, *(x if scale == 1 else x * scale for x in tables))
-        return theirs(t, freqs, *args, **options)
-
-    return [patching.wrap(module, name, rotate)]
-
-
-PATCHES = tuple(
-    Patch(name, f"megatron.core.{module}", plan, where="core")
-    for name, module, plan in (
-        ("bias-gelu", "fusions.fused_bias_gelu", mlp.plan_bias_gelu),
-        ("swiglu", "fusions.fused_bias_swiglu", _plan_swiglu),
-        ("glu", "fusions.fused_bias_geglu", _plan_geglu),
-        ("dropout-add", "fusions.fused_bias_dropout", _plan_dropout_add),
-        ("cross-entropy", "tensor_parallel.cross_entropy", _plan_loss),
-        ("cross-entropy", "fusions.fused_cross_entropy", _plan_fused_loss),
-        ("cross-entropy", "ops.loss.cross_entropy", _plan_loss),  # from core 0.21 on
-        ("cross-entropy", "ops.loss.fused_cross_entropy", _plan_fused_loss),
-        ("rotary", "models.common.embeddings.rope_utils", _plan_rotary),
+def _unfused_activation(gated: bool, job: Job) -> str | None:
+    if job.option("swiglu") != gated:
+        return None
+    no_bias = None if gated or job.option("add_bias_linear") else "--disable-bias-linear"
+    others = job.given("use_te_activation_func", "squared_relu", "quick_geglu")
+    return (
+        others or no_bias or job.switched_off("bias_swiglu_fusion" if gated else "bias_gelu_fusion")
     )
+
+
+def dropout_add(
+    training: bool,
+    session: Session,
+    theirs: Callable[..., Tensor],
+    x_with_bias: tuple[Tensor, Tensor | None],
+    residual: Tensor,
+    prob: float,
+) -> Tensor:
+    if (
+        x_with_bias[0].dtype != residual.dtype
+    ):  # which of the two the sum has depends on the version
+        session.decline(DROPOUT_ADD, "the residual has another dtype")
+    elif session.holds(DROPOUT_ADD):
+        return elementwise.dropout_add(training, session, *x_with_bias, residual, prob)
+    return theirs(x_with_bias, residual, prob)
+
+
+def plan_dropout_add(plan: Plan, module: ModuleType) -> None:
+    plan.expect_known(module, "_bias_dropout_add_func", TRAINING, INFERENCE)
+    for name in (TRAINING, INFERENCE):
+        plan.forward(module, name, partial(dropout_add, name == TRAINING))
+
+
+def _rotate(
+    session: Session, theirs: Any, t: Tensor, freqs: Tensor, *args: Any, **options: Any
+) -> Tensor:
+    scale = options.get("mscale", 1.0)
+    interleaves = any(value for option, value in options.items() if option != "mscale")
+    if args or interleaves or freqs.requires_grad:
+        session.decline("rotary", "interleaved features or learned angles")
+    elif session.holds("rotary") and freqs.dim() == t.dim():
+        tables = (x if scale == 1 else x * scale for x in (freqs.cos(), freqs.sin()))
+        return session.run("rotary", mk.rotary_embedding, t, *tables)
+    return theirs(t, freqs, *args, **options)
+
+
+def _plan_rotary(plan: Plan, module: ModuleType) -> None:
+    plan.expect_known(module, "_apply_rotary_pos_emb_bshd", "_rotate_half")
+    plan.forward(module, "_apply_rotary_pos_emb_bshd", _rotate)
+
+
+def _engine_rotates(job: Job) -> str | None:
+    is_engines = job.option("apply_rope_fusion") and job.option("position_embedding_type") == "rope"
+    return "Transformer Engine rotates; --no-rope-fusion takes ours instead" if is_engines else None
+
+
+_IN = "megatron.core.fusions.fused_bias_"
+PATCHES = (
+    Fusion(
+        "bias-gelu", f"{_IN}gelu", elementwise.plan_bias_gelu, partial(_unfused_activation, False)
+    ),
+    Fusion("swiglu", f"{_IN}swiglu", _plan_swiglu, partial(_unfused_activation, True)),
+    Fusion("glu", f"{_IN}geglu", _plan_geglu),
+    Fusion(DROPOUT_ADD, f"{_IN}dropout", plan_dropout_add, elementwise.dropout_add_is_off),
+    Fusion(DROPOUT_ADD, "megatron.training.initialize", elementwise.plan_forks_warm_up),
+    Fusion(
+        "rotary", "megatron.core.models.common.embeddings.rope_utils", _plan_rotary, _engine_rotates
+    ),
 )

@@ -2,14 +2,13 @@
 
 import inspect
 import sys
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import megatron_kernels as mk
 from megatron_kernels import torch_private
-from megatron_kernels.megatron import patching, plain
-from megatron_kernels.megatron.patching import Edit, Patch, originals
+from megatron_kernels.megatron.core.loss import FUSED_FUNCTION
+from megatron_kernels.megatron.patching import Fusion, Plan, Session, plain
 
 NAME = "linear-cross-entropy"
 _GPT = "megatron.core.models.gpt.gpt_model"
@@ -24,14 +23,17 @@ _NEEDS_LOGITS = (
     "config_logger_dir",
     "batch_invariant_mode",
 )
-_FUSED_LOSS = "fused_vocab_parallel_cross_entropy"
-_LOSSES = ("vocab_parallel_cross_entropy", "unfused_cross_entropy", _FUSED_LOSS)
+_LOSSES = ("vocab_parallel_cross_entropy", "unfused_cross_entropy", FUSED_FUNCTION)
 _SPECIAL_CALLS = ("inference_context", "runtime_gather_output", "output_processor")
 
 
-def _postprocess(theirs: Callable[..., Any], self: Any, *args: Any, **given: Any) -> Any:
+def _postprocess(session: Session, theirs: Any, self: Any, *args: Any, **given: Any) -> Any:
     is_for_loss = not args and given.get("labels") is not None and self.post_process
-    if not is_for_loss or any(map(given.get, _SPECIAL_CALLS)) or not _may_skip_logits(self):
+    if (
+        not is_for_loss
+        or any(map(given.get, _SPECIAL_CALLS))
+        or not _may_skip_logits(session, self)
+    ):
         return theirs(self, *args, **given)
     layer, x = self.output_layer, given["hidden_states"]
     for wait_for_parameters in torch_private.hooks_of(layer):  # as for --overlap-param-gather
@@ -42,7 +44,9 @@ def _postprocess(theirs: Callable[..., Any], self: Any, *args: Any, **given: Any
     if layer.sequence_parallel:
         gather = sys.modules[_GPT].gather_from_sequence_parallel_region
         x = gather(x, group=layer.tp_group)  # whose backward sums the gradient
-    losses = mk.linear_cross_entropy(
+    losses = session.run(
+        NAME,
+        mk.linear_cross_entropy,
         x,
         weight,
         given["labels"].T.contiguous(),
@@ -52,39 +56,36 @@ def _postprocess(theirs: Callable[..., Any], self: Any, *args: Any, **given: Any
     return losses.T.contiguous()
 
 
-def config_obstacle(config: Any) -> str | None:
-    name = next((name for name in _NEEDS_LOGITS if getattr(config, name, None)), None)
-    return name and f"--{name.replace('_', '-')} needs the logits"
-
-
-def _may_skip_logits(model: Any) -> bool:
-    if not plain.holds(NAME) or not plain.holds("cross-entropy"):
+def _may_skip_logits(session: Session, model: Any) -> bool:
+    if not session.holds(NAME):
         return False
-    if why := config_obstacle(model.config) or _obstacle(model):
-        return plain.leave(model, NAME, why)
-    return plain.is_plain(model.output_layer, NAME, "ColumnParallelLinear")
+    if why := _obstacle(session, model):
+        return session.decline(NAME, why)
+    return plain.is_plain(session, model.output_layer, NAME, "ColumnParallelLinear")
 
 
-def _obstacle(model: Any) -> str | None:
+def _obstacle(session: Session, model: Any) -> str | None:
+    if option := next((name for name in _NEEDS_LOGITS if getattr(model.config, name, None)), None):
+        return f"--{option.replace('_', '-')} needs the logits"
     layer, base = model.output_layer, sys.modules[_BASE].LanguageModule
     for name in _BASE_METHODS:
         method = getattr(model, name, None)
-        if getattr(method, "__func__", method) is not originals.attribute(base, name):
-            return f"its {name} has been replaced"
-    if not _has_our_loss(model):
-        return "its loss is not core's own"
+        if getattr(method, "__func__", method) is not session.originals.attribute(base, name):
+            return f"the model's {name} has been replaced"
+    if not session.holds("cross-entropy") or not _has_our_loss(session, model):
+        return "it needs cross-entropy to be the model's loss"
     flags = vars(layer)
     if getattr(layer, "bias", None) is not None or flags.get("gather_output"):
-        return "its output layer has a bias, or gathers the logits"
+        return "the output layer has a bias, or gathers the logits"
     if flags.get("output_dtype") or flags.get("gtp_remat_size", 1) > 1:
-        return "its output layer has a dtype or a sharding of its own"
+        return "the output layer has a dtype or a sharding of its own"
     observation = sys.modules.get("megatron.core.tensor_observation")
     if observation and observation.is_observing_tensor("output_logits"):
-        return "its logits are being observed"
+        return "the logits are being observed"
     return None
 
 
-def _has_our_loss(model: Any) -> bool:
+def _has_our_loss(session: Session, model: Any) -> bool:
     """Says whether the function that would get the logits is one that we have replaced."""
     names = vars(sys.modules[_BASE])
     if chosen := model.__dict__.get("vocab_parallel_cross_entropy"):  # from core 0.20 on
@@ -92,19 +93,19 @@ def _has_our_loss(model: Any) -> bool:
     elif model.config.cross_entropy_loss_fusion:
         if model.config.cross_entropy_fusion_impl != "native":
             return False
-        function = names[_FUSED_LOSS]
+        function = names[FUSED_FUNCTION]
     else:
         function = names["tensor_parallel"].vocab_parallel_cross_entropy
     source = inspect.unwrap(function)
     where = getattr(source, "__module__", ""), getattr(source, "__name__", "")
-    return where[1] in _LOSSES and originals.is_original(function, *where)
+    return where[1] in _LOSSES and session.originals.has(function, *where)
 
 
-def _plan(gpt: ModuleType) -> list[Edit]:
-    patching.expect_known(gpt, "GPTModel._postprocess")
+def _plan(plan: Plan, gpt: ModuleType) -> None:
+    plan.expect_known(gpt, "GPTModel._postprocess")
     present = (name for name in _BASE_METHODS if hasattr(gpt.GPTModel, name))
-    patching.expect_known(_BASE, *(f"LanguageModule.{name}" for name in present))
-    patching.expect_known(
+    plan.expect_known(_BASE, *(f"LanguageModule.{name}" for name in present))
+    plan.expect_known(
         _LAYERS,
         "ColumnParallelLinear.forward",
         "ColumnParallelLinear._forward_impl",
@@ -112,8 +113,8 @@ def _plan(gpt: ModuleType) -> list[Edit]:
         "LinearWithGradAccumulationAndAsyncCommunication",
     )
     if hasattr(sys.modules[_LAYERS], "_linear_forward"):
-        patching.expect_known(_LAYERS, "_linear_forward")
-    return [patching.wrap(gpt.GPTModel, "_postprocess", _postprocess)]
+        plan.expect_known(_LAYERS, "_linear_forward")
+    plan.forward(gpt.GPTModel, "_postprocess", _postprocess)
 
 
-PATCHES = (Patch(NAME, _GPT, _plan, where="core"),)
+PATCHES = (Fusion(NAME, _GPT, _plan, insists=True),)

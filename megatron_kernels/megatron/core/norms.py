@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import megatron_kernels as mk
-from megatron_kernels.megatron import patching
-from megatron_kernels.megatron.patching import Edit, Patch, record
+from megatron_kernels.megatron.fused import norms
+from megatron_kernels.megatron.patching import Fusion, Patch, Plan, Session
 
 _NOT_IN_TORCH = (
     "layernorm_zero_centered_gamma",
@@ -23,11 +23,15 @@ _NOT_IN_TORCH = (
 
 
 class LayerNorm(mk.nn.LayerNorm):
+    session: Session
+
     def forward(self, input: Tensor) -> Tensor:
         return _normalize(self, input, mk.layer_norm, F.layer_norm, self.bias)
 
 
 class RMSNorm(mk.nn.RMSNorm):
+    session: Session
+
     def forward(self, x: Tensor) -> Tensor:
         return _normalize(self, x, mk.rms_norm, F.rms_norm)
 
@@ -40,14 +44,15 @@ def _normalize(
     The result has the weight's dtype, which the next product needs after an fp32 residual.
     """
     weight, shape = norm.weight, norm.normalized_shape
-    if "norm" in record.off:
+    if norms.NAME in norm.session.off:
         terms = (each.to(x.dtype) for each in (weight + 1 if norm.zero_centered else weight, *bias))
         return torchs(x, shape, *terms, norm.eps).to(weight.dtype)
     options = {"zero_centered": norm.zero_centered, "memory_efficient": norm.memory_efficient}
-    return ours(x, shape, weight, *bias, norm.eps, out_dtype=weight.dtype, **options)
+    inputs = x, shape, weight, *bias, norm.eps
+    return norm.session.run(norms.NAME, ours, *inputs, out_dtype=weight.dtype, **options)
 
 
-def build(factory: Callable[..., Any], config: Any, *args: Any, **kwargs: Any) -> Any:
+def build(session: Session, factory: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
     """Returns our twin of the torch norm that core's factory makes. Any other norm is kept."""
     simplified = copy.copy(config)
     vars(simplified).update(dict.fromkeys(_NOT_IN_TORCH, False))
@@ -62,29 +67,34 @@ def build(factory: Callable[..., Any], config: Any, *args: Any, **kwargs: Any) -
         memory_efficient=config.memory_efficient_layer_norm,
         sequence_parallel=config.sequence_parallel,
     )
-    vars(norm).update(vars(theirs))  # its parameters, and the marks that core has put on it
+    vars(norm).update(vars(theirs), session=session)  # its parameters, and core's marks on it
     norm.restore_parameters()
     if norm.zero_centered:
         torch.nn.init.zeros_(norm.weight)
     return norm
 
 
-def _new(theirs: Callable[..., Any], cls: type, *args: Any, **kwargs: Any) -> Any:
-    return build(partial(theirs, cls), *args, **kwargs)
+def _new(session: Session, theirs: Any, cls: type, *args: Any, **kwargs: Any) -> Any:
+    return build(session, partial(theirs, cls), *args, **kwargs)
 
 
-def _plan(module: ModuleType) -> list[Edit]:
-    return [patching.wrap(module.WrappedTorchNorm, "__new__", _new)]
+def _plan(plan: Plan, module: ModuleType) -> None:
+    plan.forward(module.WrappedTorchNorm, "__new__", _new)
 
 
-def _plan_last_norm(block: ModuleType) -> list[Edit]:
+def _plan_apexs(plan: Plan, module: ModuleType) -> None:
+    plan.expect_known(module, "FusedLayerNorm.forward")
+    plan.forward(module.FusedLayerNorm, "forward", norms.forward)
+
+
+def _plan_last_norm(plan: Plan, block: ModuleType) -> None:
     """Lets a model end in RMSNorm where apex is installed.
 
     Core would pick its FusedLayerNorm, which has no RMSNorm.
     """
     theirs = block.LayerNormImpl
     if theirs.__name__ != "FusedLayerNorm":
-        return []
+        return
     from megatron.core.models.backends import WrappedTorchNorm
 
     class LastNorm:
@@ -92,14 +102,14 @@ def _plan_last_norm(block: ModuleType) -> list[Edit]:
             kind = WrappedTorchNorm if config.normalization == "RMSNorm" else theirs
             return kind(config, *args, **kwargs)
 
-    return [Edit(block, "LayerNormImpl", LastNorm)]
+    plan.set(block, "LayerNormImpl", LastNorm)
 
 
+_TORCHS = ("megatron.core.transformer.torch_norm", "megatron.core.ops.norm.torch_norm")
+_APEXS = ("megatron.core.fusions.fused_layer_norm", "megatron.core.ops.norm.fused_layer_norm")
 PATCHES = (
-    *(
-        Patch(name, f"megatron.core.{module}", _plan, where="core")
-        for name in ("norm", "defaults")  # Megatron-LM's default flags need it without kernels too
-        for module in ("transformer.torch_norm", "ops.norm.torch_norm")
-    ),
-    Patch("defaults", "megatron.core.transformer.transformer_block", _plan_last_norm, where="core"),
+    *(Fusion(norms.NAME, module, _plan) for module in _TORCHS),
+    *(Fusion(norms.NAME, module, _plan_apexs) for module in _APEXS),
+    *(Patch("defaults", module, _plan) for module in _TORCHS),  # which need it without kernels too
+    Patch("defaults", "megatron.core.transformer.transformer_block", _plan_last_norm),
 )

@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
-from megatron_kernels.megatron import patching
-from megatron_kernels.megatron.patching import Edit, Patch
-from megatron_kernels.megatron.stand_ins import apex
+from megatron_kernels.megatron.environment import apex
+from megatron_kernels.megatron.patching import Fusion, Patch, Plan, Session
 
 NAME = "optimizer"
 _TORCHS = (torch.optim.Adam, torch.optim.AdamW)
@@ -18,7 +17,8 @@ _LARGEST = 2**31 - 1  # elements; up to torch 2.8, the fused kernel overruns a l
 class FusedSteps:
     """Makes torch's Adam fused during each step only, so that checkpoints are unchanged."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(self, session: Session, optimizer: torch.optim.Optimizer) -> None:
+        self._session = session
         self._changed: list[tuple[dict[str, Any], Any]] = []  # each group, with its own `fused`
         optimizer.register_step_pre_hook(self._before)
         optimizer.register_step_post_hook(self._after)
@@ -26,6 +26,7 @@ class FusedSteps:
     def _before(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         for group in optimizer.param_groups:
             if _can_be_fused(optimizer, group):
+                self._session.use(NAME)
                 self._changed.append((group, group.get("fused")))
                 group["fused"] = True
                 _move_step_counts(optimizer, group, group["params"][0].device)
@@ -70,27 +71,21 @@ def _move_step_counts(
             state["step"] = count.clone() if device.type == "cpu" else count
 
 
-def _initialize(theirs: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+def _initialize(session: Session, theirs: Any, self: Any, *args: Any, **kwargs: Any) -> None:
     theirs(self, *args, **kwargs)
     if type(self.optimizer) in _TORCHS:
-        FusedSteps(self.optimizer)
+        FusedSteps(session, self.optimizer)
 
 
-def _plan_adam(module: ModuleType) -> list[Edit]:
-    return [patching.wrap(module.MegatronOptimizer, "__init__", _initialize)]
-
-
-def _plan_clipping(utilities: ModuleType) -> list[Edit]:
+def _plan_clipping(plan: Plan, utilities: ModuleType) -> None:
     """Replaces core's norm and scaling of gradients, which wait for the device for every tensor."""
-    patching.expect_known(utilities, "local_multi_tensor_l2_norm", "local_multi_tensor_scale")
+    plan.expect_known(utilities, "local_multi_tensor_l2_norm", "local_multi_tensor_scale")
 
     def scale(chunk: int, flag: Any, lists: Any, factor: float) -> None:
         apex.scale_each(lists[0], lists[1], factor)
 
-    return [
-        Edit(utilities, "local_multi_tensor_l2_norm", apex.multi_tensor_l2norm),
-        Edit(utilities, "local_multi_tensor_scale", scale),
-    ]
+    plan.set(utilities, "local_multi_tensor_l2_norm", apex.multi_tensor_l2norm)
+    plan.set(utilities, "local_multi_tensor_scale", scale)
 
 
 def _state_dict(theirs: Callable[..., Any], self: Any) -> Any:
@@ -138,22 +133,23 @@ def _set_shards(theirs: Callable[..., None], self: Any, weight: torch.Tensor, sh
     theirs(self, weight, shards)
 
 
-def _plan_resume(module: ModuleType) -> list[Edit]:
+def _plan_resume(plan: Plan, module: ModuleType) -> None:
     if module.HAVE_APEX_OR_TE:
-        return []
+        return
     optimizer = module.DistributedOptimizer
-    wrappers: dict[str, Callable[..., Any]] = {
-        "state_dict": _state_dict,
-        "load_state_dict": _load_state_dict,
-    }
+    plan.wrap(optimizer, "state_dict", _state_dict)
+    plan.wrap(optimizer, "load_state_dict", _load_state_dict)
     if hasattr(optimizer, "_get_main_param_and_optimizer_states"):  # which core 0.10 lacks
-        wrappers["_get_main_param_and_optimizer_states"] = _get_shards
-        wrappers["_set_main_param_and_optimizer_states"] = _set_shards
-    return [patching.wrap(optimizer, name, wrapper) for name, wrapper in wrappers.items()]
+        plan.wrap(optimizer, "_get_main_param_and_optimizer_states", _get_shards)
+        plan.wrap(optimizer, "_set_main_param_and_optimizer_states", _set_shards)
+
+
+def _plan_adam(plan: Plan, module: ModuleType) -> None:
+    plan.forward(module.MegatronOptimizer, "__init__", _initialize)
 
 
 PATCHES = (
-    Patch("adam-resume", "megatron.core.optimizer.distrib_optimizer", _plan_resume, where="core"),
-    Patch(NAME, "megatron.core.optimizer.optimizer", _plan_adam, where="core"),
-    Patch(NAME, "megatron.core.utils", _plan_clipping, where="core"),
+    Patch("adam-resume", "megatron.core.optimizer.distrib_optimizer", _plan_resume),
+    Fusion(NAME, "megatron.core.optimizer.optimizer", _plan_adam),
+    Fusion(NAME, "megatron.core.utils", _plan_clipping),
 )

@@ -1,4 +1,4 @@
-"""Megatron-LM's start: defaults that need no apex or Transformer Engine, our build and summary."""
+"""Megatron-LM's start: defaults that need no apex or Transformer Engine, and the summary."""
 
 import argparse
 import sys
@@ -9,11 +9,9 @@ from types import ModuleType
 from typing import Any
 
 from megatron_kernels.errors import SettingError
-from megatron_kernels.megatron import patching, startup, startup_check
-from megatron_kernels.megatron.core.job import CoreJob
-from megatron_kernels.megatron.fixes import common
-from megatron_kernels.megatron.model import dropout_add
-from megatron_kernels.megatron.patching import Edit, Patch, record
+from megatron_kernels.megatron.environment import launch
+from megatron_kernels.megatron.patching import Patch, Plan
+from megatron_kernels.megatron.startup import summary
 
 _ARGUMENTS, _INITIALIZE = "megatron.training.arguments", "megatron.training.initialize"
 
@@ -46,47 +44,33 @@ def _parse_args(theirs: Callable[..., Any], provider: Any = None, *args: Any, **
     return parsed
 
 
-def _plan_dataset_helper(utilities: ModuleType) -> list[Edit]:
+def _plan_dataset_helper(plan: Plan, utilities: ModuleType) -> None:
     folder = Path(utilities.__file__ or "").parent
-    if not (folder / "Makefile").is_file():  # a wheel, which comes with the helper built
-        return [patching.replace(utilities, "compile_helpers", lambda: None)]
-    make = partial(common.make_helper, folder, "helpers_cpp")
-    return [patching.replace(utilities, "compile_helpers", make)]
+    is_wheel = not (folder / "Makefile").is_file()  # which comes with the helper built
+    make = partial(launch.make_helper, folder, "helpers_cpp")
+    plan.replace(utilities, "compile_helpers", (lambda: None) if is_wheel else make)
 
 
-def _plan_no_limits(initialize: ModuleType) -> list[Edit]:
+def _plan_no_limits(plan: Plan, initialize: ModuleType) -> None:
     """Silences Megatron-LM's warning of limits on the softmax's shape, which our kernel lacks."""
 
     def warn(theirs: Callable[..., None], message: str, *args: Any, **kwargs: Any) -> None:
-        if startup.OBSOLETE_WARNING not in message.lower():
+        if summary.OBSOLETE_WARNING not in message.lower():
             theirs(message, *args, **kwargs)
 
-    is_needed = "softmax" in record.applied and hasattr(initialize, "warn_rank_0")
-    return [patching.wrap(initialize, "warn_rank_0", warn)] if is_needed else []
-
-
-def _set_up(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    result, training = theirs(*args, **kwargs), sys.modules[startup.CORE_TRAINING]
-    job = CoreJob.of(training.get_args(), result[0])
-    startup.prepare(job, result[0], training.mpu)
-    job.refuse_unmet_options()
-    return result
+    if "softmax" in plan.session.applied and hasattr(initialize, "warn_rank_0"):
+        plan.wrap(initialize, "warn_rank_0", warn)
 
 
 PATCHES = (
-    Patch.wrapping("defaults", _ARGUMENTS, "parse_args", _parse_args, where="core"),
-    Patch.wrapping("launcher", _ARGUMENTS, "parse_args", common.parse_in_job, where="core"),
-    Patch("dataset-helper", "megatron.core.datasets.utils", _plan_dataset_helper, where="core"),
-    Patch.wrapping("build", "megatron.legacy.fused_kernels", "load", startup.skip, where="core"),
-    Patch("dropout-add", _INITIALIZE, dropout_add.plan_forks_warm_up, where="core"),
-    Patch("startup", _INITIALIZE, _plan_no_limits, where="core"),
+    Patch.wrapping("defaults", _ARGUMENTS, "parse_args", _parse_args),
+    Patch.wrapping("launcher", _ARGUMENTS, "parse_args", launch.parse_in_job),
+    Patch("dataset-helper", "megatron.core.datasets.utils", _plan_dataset_helper),
+    Patch.wrapping("build", "megatron.legacy.fused_kernels", "load", lambda *_: None),
+    Patch("startup", _INITIALIZE, _plan_no_limits),
+    Patch("startup", "megatron.training.training", summary.plan),
     *(
-        Patch.wrapping(name, startup.CORE_TRAINING, function, wrapper, where="core")
-        for name, function, wrapper in (
-            ("build", "setup_model_and_optimizer", _set_up),
-            (startup_check.NAME, "setup_model_and_optimizer", _set_up),
-            ("startup", "setup_model_and_optimizer", _set_up),
-            ("startup", "train_step", startup.train_step),
-        )
+        Patch("startup", f"megatron.{package}", summary.warn_if_unknown)
+        for package in ("core", "legacy", "training")
     ),
 )

@@ -1,6 +1,7 @@
-"""The machinery of patching: what a patch is, its guards, and the hook into `import`."""
+"""The machinery of patching: what a patch is, its guards, the hook into `import`, the session."""
 
 # ruff: noqa: F401
-from ..forks import fork_on_path
-from .guards import Mismatch, contains, expect, expect_known, script_contains, watch
-from .patches import ALL_KERNELS, Edit, Patch, StandIn, record, replace, variant, warn, wrap
+from .guards import Mismatch, contains, expect, script_contains
+from .job import Job
+from .patches import Fusion, Patch, Plan, StandIn, variant, wrap
+from .session import Options, Session

@@ -1,27 +1,22 @@
 """What a patch checks before it changes anything. Each `expect` raises Mismatch.
 
-People edit their forks. A patch that replaces a computation must therefore use `expect_known`.
-The other checks are for one that only wraps a call, or supplies something that is missing.
+People edit their forks. A patch that replaces a computation must therefore use its plan's
+`expect_known`. The other checks are for one that only wraps a call, or supplies what is missing.
 """
 
-import contextlib
 import inspect
 import json
 import re
 import sys
-from collections.abc import Iterator
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-from megatron_kernels.megatron import forks
+from megatron_kernels.megatron.patching import forks
 from megatron_kernels.megatron.patching.fingerprints import fingerprint
 
 KNOWN_CODE = Path(__file__).with_name("known_code.json")
 # By "module:name", each fingerprint and who has that code. tools/known_code.py writes it.
 known: dict[str, dict[str, str]] = json.loads(KNOWN_CODE.read_bytes())["code"]
-_trusting = False
-_skipped: list[str] = []
 
 
 class Mismatch(Exception):
@@ -30,32 +25,6 @@ class Mismatch(Exception):
 
 class Edited(Mismatch):
     """The code to patch is there, but may compute something else."""
-
-
-@contextlib.contextmanager
-def planning(trusted: bool) -> Iterator[list[str]]:
-    """Collects the code that one plan skips. Edited code passes for known if `trusted`."""
-    global _trusting, _skipped
-    outer = _trusting, _skipped  # a plan may import a module that has patches of its own
-    _trusting, _skipped = trusted, []
-    try:
-        yield _skipped
-    finally:
-        _trusting, _skipped = outer
-
-
-def expect_known(module: ModuleType | str, *names: str) -> None:
-    """Checks that each of `names`, such as "RMSNorm.forward", is code that we have read."""
-    module = module if isinstance(module, str) else module.__name__
-    if found := mismatch(module, *names, trusted=_trusting):
-        raise found
-    watch(module, *names)
-
-
-def watch(module: str, *names: str) -> None:
-    """Makes the patch step back whenever a script has replaced one of `names`."""
-    # A constructor has done its work by then, and ZeRO-3 replaces them all.
-    _skipped.extend(f"{module}:{name}" for name in names if "__init__" not in name)
 
 
 def mismatch(module: str, *names: str, trusted: bool) -> Mismatch | None:

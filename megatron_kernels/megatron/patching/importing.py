@@ -4,7 +4,7 @@ import importlib.util
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
@@ -14,10 +14,18 @@ _SUPPLIED = "supplied by megatron_kernels"
 class Finder(MetaPathFinder):
     """An import hook that acts on the modules it is given, and leaves every other name alone."""
 
-    def __init__(self) -> None:
+    def __init__(self, owner: object = None, *, is_last: bool = False) -> None:
+        self.owner, self._is_last = owner, is_last  # among such hooks, even ones that come later
         self.after_import: dict[str, Callable[[ModuleType], None]] = {}
         # Given whether a real module exists, each returns a loader, or None to stand aside.
         self.suppliers: dict[str, Callable[[bool], Loader | None]] = {}
+
+    def __enter__(self) -> "Finder":
+        sys.meta_path.insert(sys.meta_path.index(PathFinder) * self._is_last, self)  # type: ignore[arg-type]
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        sys.meta_path.remove(self)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None

@@ -1,48 +1,53 @@
-"""What a patch is, how one is applied whole or not at all, and the record of what happened."""
+"""What a patch is, and how one is applied whole or not at all."""
 
 import dataclasses
 import functools
-import os
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch.distributed as dist
-
-from megatron_kernels.megatron.forks import fork_on_path
-from megatron_kernels.megatron.patching import guards, originals
+from megatron_kernels.megatron.patching import forks, guards
 from megatron_kernels.megatron.patching.importing import SupplyingLoader
+from megatron_kernels.megatron.patching.job import Job
+from megatron_kernels.megatron.patching.session import Session
 
-ALL_KERNELS = "kernels"  # as a name to disable
-
-
-class Edit(NamedTuple):
-    owner: object
-    attribute: str
-    value: object
+Function = Callable[..., Any]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Patch:
     """A change to one module, made right after its import. Several may share a name.
 
-    `plan` leaves the fork's code alone. It returns the edits (none where they are not needed), or
-    raises Mismatch.
+    `plan` leaves the fork's code alone. It adds its edits to the Plan, or raises Mismatch.
     """
 
     name: str
     module: str
-    plan: Callable[[ModuleType], Sequence[Edit]]
-    where: str = "forks"  # or "core", of which a fork has its own older one; or "anywhere"
+    plan: Callable[["Plan", ModuleType], None]
 
     @classmethod
-    def wrapping(cls, name: str, module: str, function: str, wrapper: Any, **where: str) -> "Patch":
+    def wrapping(cls, name: str, module: str, function: str, wrapper: Function) -> "Patch":
         """Returns a patch that only wraps a function, and so has nothing to check."""
-        return cls(name, module, lambda found: [wrap(found, function, wrapper)], **where)
+        return cls(name, module, lambda plan, found: plan.wrap(found, function, wrapper))
+
+    @classmethod
+    def forwarding(cls, name: str, module: str, function: str, forward: Function) -> "Patch":
+        """Like `wrapping`, but the session is the first argument of `forward`."""
+        return cls(name, module, lambda plan, found: plan.forward(found, function, forward))
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
+class Fusion(Patch):
+    """A patch that computes what the fork does, in less time. `--disable kernels` leaves it out."""
+
+    # Names what keeps the model from calling its forward at all, which that forward cannot say.
+    # It is asked only after a step in which the fusion was not called.
+    ruled_out_by: Callable[[Job], str | None] = lambda job: None
+    is_vendors: bool = False  # it runs the vendor's kernel, which `--disable kernels` leaves on
+    insists: bool = False  # a job that asked for it stops if the first step did not use it
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class StandIn:
     """A module that we supply on import if `offered()` is true and no real one exists.
 
@@ -51,87 +56,119 @@ class StandIn:
 
     name: str
     module: str
-    contents: Callable[[], Mapping[str, object]]
-    offered: Callable[[], bool] = fork_on_path
+    contents: Callable[[Session], Mapping[str, object]]
+    offered: Callable[[], bool] = forks.fork_on_path
     shadows: bool = False
 
 
-@dataclasses.dataclass
-class Record:
-    """Patch names, by what the user asked for and by what came of it in this process."""
+class Plan:
+    """The edits of one patch, none of which is made yet, and the code that they skip."""
 
-    disabled: set[str] = dataclasses.field(default_factory=set)
-    enabled: set[str] = dataclasses.field(default_factory=set)
-    trusted: set[str] = dataclasses.field(default_factory=set)
-    off: set[str] = dataclasses.field(default_factory=set)
-    applied: set[str] = dataclasses.field(default_factory=set)
-    refused: dict[str, str] = dataclasses.field(default_factory=dict)
-    in_worker: bool = False  # a DataLoader worker is silent, since its parent has warned
+    def __init__(self, session: Session, name: str) -> None:
+        self.session, self.name = session, name
+        self.edits: list[tuple[object, str, object]] = []
+        self.skipped: list[str] = []
+
+    def expect_known(self, module: ModuleType | str, *names: str) -> None:
+        """Checks that each of `names`, such as "RMSNorm.forward", is code that we have read."""
+        module = module if isinstance(module, str) else module.__name__
+        trusted = self.name in self.session.options.trusted
+        if found := guards.mismatch(module, *names, trusted=trusted):
+            raise found
+        self.watch(module, *names)
+
+    def watch(self, module: str, *names: str) -> None:
+        """Makes the patch step back whenever a script has replaced one of `names`."""
+        # A constructor has done its work by then, and ZeRO-3 replaces them all.
+        self.skipped += [f"{module}:{name}" for name in names if "__init__" not in name]
+
+    def set(self, owner: object, attribute: str, value: object) -> None:
+        self.edits.append((owner, attribute, value))
+
+    def replace(self, owner: object, attribute: str, value: object) -> None:
+        """Like `set`, but raises AttributeError if the attribute does not exist yet."""
+        getattr(owner, attribute)
+        self.set(owner, attribute, value)
+
+    def wrap(self, owner: object, attribute: str, wrapper: Function) -> None:
+        """Calls `wrapper(original, ...)` in place of a function or method."""
+        self.set(owner, attribute, _wrapped(getattr(owner, attribute), wrapper))
+
+    def forward(self, owner: object, attribute: str, forward: Function) -> None:
+        """Calls `forward(session, original, ...)` in place of a function or method.
+
+        Several patches may ask for the same forward, and it is then put in once.
+        """
+        function, mark = getattr(owner, attribute), (self.session, forward)
+        if mark not in (marks := getattr(function, "forwards", ())):
+            function = _wrapped(function, functools.partial(forward, self.session))
+            vars(function)["forwards"] = (*marks, mark)
+        self.set(owner, attribute, function)
+
+    def substitute(self, owner: object, attribute: str, ours: Function) -> None:
+        """Calls `ours(session, ...)` in place of a function, for as long as the patch holds."""
+        session, name = self.session, self.name
+
+        def choose(theirs: Function, *args: Any, **kwargs: Any) -> Any:
+            if session.holds(name):
+                return ours(session, *args, **kwargs)
+            return theirs(*args, **kwargs)
+
+        self.wrap(owner, attribute, choose)
 
 
-record = Record()
-
-
-def apply(patch: Patch, module: ModuleType, needs_edits: bool = True) -> None:
-    if patch.name in record.off or patch.where == ("core" if fork_on_path() else "forks"):
+def apply(session: Session, patch: Patch, module: ModuleType, needs_edits: bool = True) -> None:
+    is_alias = "__getattr__" in vars(module) and module.__name__.startswith("megatron.core.")
+    if patch.name in session.off or is_alias:  # the module that it forwards to has its own patch
         return
-    if "__getattr__" in vars(module) and module.__name__.startswith("megatron.core."):
-        return  # an old name, which forwards to a module that has its own patch
+    plan = Plan(session, patch.name)
+    session.fusions += [patch] * isinstance(patch, Fusion)
     try:
-        with guards.planning(patch.name in record.trusted) as skipped:
-            edits = patch.plan(module)
+        patch.plan(plan, module)
     except (guards.Mismatch, AttributeError) as error:
-        record.refused[patch.name] = str(error)
+        session.refused[patch.name] = str(error)
         remedy = (
             f". That code runs as it is. If `megatron-kernels verify --trust "
             f"{patch.name}` passes, give `run` that option too"
-        )
-        warn(f"{patch.name} is not applied: {error}{remedy * isinstance(error, guards.Edited)}")
-        return
-    for edit in edits:
-        originals.edit(*edit)
+        ) * isinstance(error, guards.Edited)
+        return session.warn(f"{patch.name} is not applied: {error}{remedy}")
+    for edit in plan.edits:
+        session.cleanup.callback(session.originals.edit(*edit))
     # Whoever wraps one of our own functions still calls it, so nothing of theirs is skipped.
-    ours = {f"{getattr(edit.owner, '__name__', '')}.{edit.attribute}" for edit in edits}
-    skipped = [code for code in skipped if not {code.replace(":", "."), code.split(":")[1]} & ours]
-    originals.watch(patch.name, skipped)
-    if edits or not needs_edits:
-        record.applied.add(patch.name)
+    ours = {f"{getattr(owner, '__name__', '')}.{name}" for owner, name, _ in plan.edits}
+    skipped = [c for c in plan.skipped if not {c.replace(":", "."), c.split(":")[1]} & ours]
+    session.originals.watch(patch.name, skipped)
+    if plan.edits or not needs_edits:
+        session.applied.add(patch.name)
 
 
-def loader_for(stand_ins: Sequence[StandIn], real_one_exists: bool) -> SupplyingLoader | None:
-    """Returns a loader of the first of these stand-ins that is on offer."""
+def loader_for(
+    session: Session, patches: Sequence[Patch | StandIn], like: StandIn, real_one_exists: bool
+) -> SupplyingLoader | None:
+    """Returns a loader of the first stand-in on offer for the module that `like` is for."""
 
     def contents(stand_in: StandIn) -> Mapping[str, object]:
-        record.applied.add(stand_in.name)
-        return stand_in.contents()
+        session.applied.add(stand_in.name)
+        return stand_in.contents(session)
 
-    for each in stand_ins:
-        if each.name not in record.off and (each.shadows or not real_one_exists) and each.offered():
+    for each in (p for p in patches if isinstance(p, StandIn) and p.module == like.module):
+        may_stand_in = each.name not in session.off and (each.shadows or not real_one_exists)
+        if may_stand_in and each.offered():
             return SupplyingLoader(functools.partial(contents, each))
     return None
 
 
-def replace(owner: object, attribute: str, value: object) -> Edit:
-    """Returns an edit of an attribute, or raises AttributeError if it does not exist yet."""
-    getattr(owner, attribute)
-    return Edit(owner, attribute, value)
+def wrap(owner: object, attribute: str, wrapper: Function) -> None:
+    """From now on, calls `wrapper(original, ...)` in place of a function. This is no patch."""
+    setattr(owner, attribute, _wrapped(getattr(owner, attribute), wrapper))
 
 
-def wrap(owner: object, attribute: str, wrapper: Callable[..., Any]) -> Edit:
-    """Returns an edit that calls `wrapper(original, ...)` in place of a function or method.
-
-    Several patches may ask for the same wrapper, and it is then applied once.
-    """
-    original = getattr(owner, attribute)
-    if getattr(original, "wrapper", None) is wrapper:
-        return Edit(owner, attribute, original)
-
+def _wrapped(original: Function, wrapper: Function) -> Function:
     @functools.wraps(original)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
-    vars(wrapped)["wrapper"] = wrapper
-    return Edit(owner, attribute, wrapped)
+    return wrapped
 
 
 def variant(module: Any, **attributes: object) -> Any:
@@ -139,14 +176,3 @@ def variant(module: Any, **attributes: object) -> Any:
     copy = object.__new__(type(module))
     vars(copy).update(vars(module), **attributes)
     return copy
-
-
-def is_first_rank() -> bool:
-    return dist.get_rank() == 0 if dist.is_initialized() else os.environ.get("RANK", "0") == "0"
-
-
-@functools.cache
-def warn(message: str) -> None:
-    """Warns once for each message, on the first rank only, and never in a DataLoader worker."""
-    if is_first_rank() and not record.in_worker:
-        warnings.warn(f"megatron-kernels: {message}", stacklevel=2)

@@ -17,16 +17,18 @@ import torch
 import torch.distributed as dist
 
 from megatron_kernels import backends, megatron
+from megatron_kernels.distributed import failures
 from megatron_kernels.errors import MegatronKernelsError
-from megatron_kernels.megatron import choices, startup_check
-from megatron_kernels.megatron.patching import record
-from megatron_kernels.megatron.stand_ins import extensions
+from megatron_kernels.megatron.patching import Options, Session
+from megatron_kernels.megatron.patching.session import STARTUP_CHECK
 from megatron_kernels.megatron.verify import comparison, dropout, training
 from megatron_kernels.megatron.verify.arguments import Sandbox
 from megatron_kernels.megatron.verify.comparison import Bounds, Report
 from megatron_kernels.megatron.verify.training import Training
 
-__all__ = ["Report", "verify"]
+__all__ = ["NOT_COMPARED", "Report", "verify"]
+
+NOT_COMPARED = 3  # the exit status
 
 T = TypeVar("T")
 # As torch words it for CUDA and ROCm, for XPU, and for the host.
@@ -44,50 +46,63 @@ _UNFUSED = ("kernels", "sdpa")
 _BUILT_ON_OTHERS = ("linear-cross-entropy", "half-logits", "attention-dropout", "dropout-add-norm")
 
 
-def verify(start: Callable[[], object], script: Path, steps: int, in_fp32: bool = True) -> Report:
+def verify(
+    options: Options, start: Callable[[], object], script: Path, steps: int, in_fp32: bool = True
+) -> Report:
     """Trains with and without the kernels, and returns the comparison on every rank.
 
-    `start` installs the patches and runs `script`. Every rank must call this.
+    `start` runs `script`. Every rank must call this.
     """
     os.environ["WANDB_MODE"] = "disabled"
-    megatron.install(disable=[startup_check.NAME])  # which would end the run with no comparison
     with ExitStack() as cleanup:
-        sandbox = Sandbox(cleanup)
-        fused = training.train(start, steps, sandbox, fused=True)
-        suspects = _suspects()
-        judge = _Judge(start, script, steps, sandbox)
+        judge = _Judge(options, start, script, steps, Sandbox(cleanup))
+        fused = judge.train(without=[])
+        suspects = _suspects(judge.session.applied)
         judge.find_references(fused, in_fp32)
         report = judge.report(fused, without=[])
         if report.failures and report.comparable:
             report = dataclasses.replace(report, at_fault=_at_fault(suspects, judge.passes_without))
+        judge.session.close()
     return report
 
 
 class _Judge:
-    """Runs the script again as often as it takes, and holds the runs that others are judged by."""
+    """Runs the script as often as it takes, and holds the runs that others are judged by."""
+
+    session: Session  # of the latest run
 
     def __init__(
-        self, start: Callable[[], object], script: Path, steps: int, sandbox: Sandbox
+        self,
+        options: Options,
+        start: Callable[[], object],
+        script: Path,
+        steps: int,
+        sandbox: Sandbox,
     ) -> None:
-        self._start, self._script, self._steps, self._sandbox = start, script, steps, sandbox
-        self._disabled = set(record.disabled)  # by the user
+        self._options, self._start, self._script = options, start, script
+        self._steps, self._sandbox, self._runs = steps, sandbox, 0
         self._truth: Training | None = None
         self._notes: list[str] = []
 
-    def _train(self, without: Sequence[str], like: Training | None = None) -> Training:
+    def train(self, without: Sequence[str], like: Training | None = None) -> Training:
         """Runs the script anew without these patches.
 
         With `like`, it repeats that run's first step in fp32.
         """
-        training.forget_fork(self._script)
-        record.disabled = self._disabled - {startup_check.NAME}
-        megatron.install(disable=[*without, startup_check.NAME])
-        fused, steps = without is not _UNFUSED, 1 if like else self._steps
-        return training.train(self._start, steps, self._sandbox, fused=fused, in_fp32_like=like)
+        if self._runs:
+            self.session.close()
+            training.forget_fork(self._script)
+        self._runs += 1
+        disabled = self._options.disabled | {*without, STARTUP_CHECK}  # it would end the run
+        changes: Any = {"disabled": disabled, "enabled": self._options.enabled - disabled}
+        self.session = megatron.start(dataclasses.replace(self._options, **changes))
+        job = self.session, self._start, 1 if like else self._steps, self._sandbox
+        with failures.ending_together(f"run {self._runs}", Exception, NOT_COMPARED):
+            return training.train(*job, fused=without is not _UNFUSED, in_fp32_like=like)
 
     def find_references(self, fused: Training, in_fp32: bool) -> None:
         try:
-            self._unfused = self._train(_UNFUSED)
+            self._unfused = self.train(_UNFUSED)
         except (MemoryError, RuntimeError) as error:
             if not _OUT_OF_MEMORY.search(repr(error)):
                 raise
@@ -111,7 +126,9 @@ class _Judge:
         if any(_gather(2 * self._unfused.peak_gib > self._unfused.memory_gib)):
             return too_large
         try:
-            self._truth = self._train(_UNFUSED, like=self._unfused)
+            self._truth = self.train(_UNFUSED, like=self._unfused)
+        except failures.LoneFailure:
+            raise
         except Exception as error:
             return too_large if _OUT_OF_MEMORY.search(repr(error)) else f"it raised {error!r}"
         if not all(_gather(comparison.is_same_model(self._unfused, self._truth))):
@@ -122,12 +139,12 @@ class _Judge:
         rank, truth = dist.get_rank(), None if self._truth is self._unfused else self._truth
         report = comparison.merge(_gather(comparison.compare(fused, self._unfused, rank, truth)))
         drops = _gather(fused.drops), _gather(self._unfused.drops)
-        failures, notes = report.failures + dropout.failures(*drops), list(self._notes)
+        found, notes = report.failures + dropout.failures(*drops), list(self._notes)
         if not fused.drops and fused.has_dropout:
             notes.append("Dropout was not checked, since the script ended before that step.")
-        if record.trusted and self._truth and not failures:
-            failures = self._formula_failures(self._truth, without)
-        return dataclasses.replace(report, failures=failures, notes=notes)
+        if self._options.trusted and self._truth and not found:
+            found = self._formula_failures(self._truth, without)
+        return dataclasses.replace(report, failures=found, notes=notes)
 
     def _formula_failures(self, truth: Training, without: Sequence[str]) -> list[str]:
         """Compares the trusted patches' formulas with the user's code in fp32; returns failures.
@@ -135,7 +152,7 @@ class _Judge:
         The noise of 16 bits can hide an edit that a trusted patch drops, such as a z-loss.
         """
         with backends.use_backend("torch"):
-            ours = self._train(without, like=self._unfused)
+            ours = self.train(without, like=self._unfused)
         theirs = dataclasses.replace(truth, losses=truth.losses[:1], weight_sums=ours.weight_sums)
         report = comparison.compare(ours, theirs, 0, bounds=Bounds.of(torch.float32, 2**-16))
         differs = any(_gather(bool(report.failures)))
@@ -144,12 +161,11 @@ class _Judge:
         ] * differs
 
     def passes_without(self, fusions: Sequence[str]) -> bool:
-        without = extensions.names_to_disable(fusions).split(",")
-        return not self.report(self._train(without), without).failures
+        return not self.report(self.train(fusions), fusions).failures
 
 
-def _suspects() -> list[str]:
-    names = [name for name in (*choices.FUSIONS, *choices.SHORTCUTS) if name in record.applied]
+def _suspects(applied: set[str]) -> list[str]:
+    names = [fusion.name for fusion in megatron.FUSIONS if fusion.name in applied]
     # Without its stand-in the fork would not start, so that is given stored scores instead.
     names = [*dict.fromkeys("sdpa" if name == "flash-sdpa" else name for name in names)]
     return sorted(names, key=lambda name: name not in _BUILT_ON_OTHERS)

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from megatron_kernels.megatron import forks
-from megatron_kernels.megatron.job import read_deepspeed_config
+from megatron_kernels.megatron.patching import forks
+from megatron_kernels.megatron.patching.job import read_deepspeed_config
 
 # Each is set only in a fork that has it.
 _QUIET = {

@@ -8,6 +8,7 @@ import dataclasses
 import math
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,9 +35,16 @@ class Bounds:
     def of(cls, dtype: torch.dtype, least_spacing: float = 2**-14) -> "Bounds":
         # In fp32 the order of long sums counts for more than the spacing. TF32 has fp16's.
         spacing = max(torch.finfo(dtype).eps, least_spacing)
-        if torch.get_float32_matmul_precision() != "highest":
+        if _multiplies_in_tf32():
             spacing = max(spacing, torch.finfo(torch.float16).eps)
         return cls(loss=2 * spacing, difference=16 * spacing, scale=1.5 * spacing, norm=4 * spacing)
+
+
+def _multiplies_in_tf32() -> bool:
+    if not hasattr(torch.backends, "fp32_precision"):  # once that is set, the older getter raises
+        return torch.get_float32_matmul_precision() != "highest"
+    libraries: tuple[Any, ...] = torch.backends.cuda, torch.backends.mkldnn
+    return any(each.matmul.fp32_precision not in ("ieee", "none") for each in libraries)
 
 
 @dataclasses.dataclass(frozen=True)

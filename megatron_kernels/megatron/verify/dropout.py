@@ -16,8 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import megatron_kernels as mk
-from megatron_kernels.megatron import plain
-from megatron_kernels.megatron.attention import sdpa
+from megatron_kernels.megatron.fused import sdpa
 
 Op = Callable[..., Any]
 Probe = tuple[
@@ -31,20 +30,20 @@ class Drop(NamedTuple):
     mask: int  # a hash
 
 
-def switch_on(model: Sequence[torch.nn.Module], attention: float, hidden: float) -> None:
-    for module in (module for chunk in model for module in chunk.modules()):
+def switch_on(modules: Iterable[Any], attention: float, hidden: float, fuses_sums: bool) -> None:
+    for module in modules:
         state = vars(module)
         if hasattr(getattr(module, "attention_dropout", None), "p"):
-            module.attention_dropout.p = attention  # type: ignore[union-attr]
+            module.attention_dropout.p = attention
         if type(module).__name__ == "FlashAttention":
             state["dropout_p"] = attention
         if "bias_dropout_fusion" in state:
             state["hidden_dropout"] = hidden
             # The fork's TorchScript cannot be watched.
-            state["bias_dropout_fusion"] &= plain.holds("dropout-add")
+            state["bias_dropout_fusion"] &= fuses_sums
         elif "hidden_dropout" in state and "config" in state:  # a layer of megatron-core
             state["hidden_dropout"] = hidden
-            state["config"].bias_dropout_fusion &= plain.holds("dropout-add")
+            state["config"].bias_dropout_fusion &= fuses_sums
 
 
 def _of_torch(
@@ -63,10 +62,8 @@ def _of_sum(
     return p * training, total
 
 
-def _of_softmax(
-    op: Op, x: Tensor, mask: Any, *args: Any, dropout_p: float, **options: Any
-) -> Probe:
-    call = partial(op, torch.zeros_like(x[:1, :1]), None, *args, **options)
+def _of_softmax(op: Op, x: Tensor, *_: Any, dropout_p: float, **options: Any) -> Probe:
+    call = partial(op, torch.zeros_like(x[:1, :1]), None, **options)
     return dropout_p, lambda: _ratio(call(dropout_p=dropout_p), call())
 
 

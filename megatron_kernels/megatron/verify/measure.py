@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from megatron_kernels import backends
-from megatron_kernels.megatron import forks
+from megatron_kernels.megatron.patching import forks
 
 
 class Meter:

@@ -1,28 +1,28 @@
 """Runs the user's script for a few steps, and leaves the process fit to run it again."""
 
-import argparse
 import dataclasses
 import gc
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
-from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from megatron_kernels import backends, ops
 from megatron_kernels.errors import MegatronKernelsError
-from megatron_kernels.megatron import forks, patching, plain, startup
-from megatron_kernels.megatron.attention import sdpa
-from megatron_kernels.megatron.patching import importing, record
+from megatron_kernels.megatron import patching
+from megatron_kernels.megatron.fused import sdpa
+from megatron_kernels.megatron.patching import Job, Session, forks, importing
+from megatron_kernels.megatron.startup import arguments
 from megatron_kernels.megatron.verify import dropout, gradients, measure
 from megatron_kernels.megatron.verify.arguments import Sandbox
 
-_BUILT_ON_CORE = ("megatron_kernels.megatron.core.provider", "megatron_kernels.megatron.spec")
+_SPEC = "megatron_kernels.megatron.spec"  # whose classes are built on core's
 _PROGRESS = ("iteration", "consumed_train_samples", "consumed_train_tokens")
 
 
@@ -52,6 +52,7 @@ class _Enough(BaseException):
 
 
 def train(
+    session: Session,
     start: Callable[[], object],
     steps: int,
     sandbox: Sandbox,
@@ -63,25 +64,23 @@ def train(
 
     `in_fp32_like` is a run whose weights and batch this one takes.
     """
-    watcher, examine = _Watcher(steps, sandbox, fused, in_fp32_like), sdpa.examine
+    watcher, examine = _Watcher(session, steps, sandbox, fused, in_fp32_like), sdpa.examine
     # The script's own imports set the moment: it may prepare the process before them.
-    finder = importing.Finder()
-    for name in ("megatron.arguments", "megatron.training.arguments"):
-        finder.after_import[name] = watcher.edit_arguments
-    for name in ("megatron.training", startup.CORE_TRAINING):
+    finder = importing.Finder(is_last=True)
+    arguments.on_parsing(finder, partial(sandbox.change, fused=fused, in_fp32=bool(in_fp32_like)))
+    for name in ("megatron.training", "megatron.training.training"):
         finder.after_import[name] = watcher.edit_steps
-    sys.meta_path.insert(sys.meta_path.index(PathFinder), finder)  # type: ignore[arg-type]
     # Without dropout, torch could pick another kernel than training will use.
     vars(sdpa)["examine"] = lambda it: examine(it._replace(rate=sandbox.attention_dropout))
     try:
-        start()
+        with finder:
+            start()
     except _Enough:
         pass
     except SystemExit as stop:
         if stop.code:
             raise
     finally:
-        sys.meta_path.remove(finder)
         sdpa.examine = examine
         while watcher.model:
             _release(watcher.model.pop())
@@ -113,19 +112,22 @@ def forget_fork(script: Path) -> None:
     """Unloads the fork, so that the next `import megatron` gets only the patches on by then."""
     checkouts = (f.parent for f in forks.folders() if not f.parent.name.endswith("-packages"))
     roots = {script.resolve().parent, *checkouts}
+    if not forks.fork_on_path() and (state := sys.modules.get("megatron.core.parallel_state")):
+        _release_core(state)
+    if _SPEC in sys.modules:
+        del vars(sys.modules["megatron_kernels.megatron"])["spec"]
     for name, module in list(sys.modules.items()):
-        if name in _BUILT_ON_CORE:
-            delattr(sys.modules[name.rpartition(".")[0]], name.rpartition(".")[2])
-        if (
-            name in _BUILT_ON_CORE
-            or importing.is_supplied(name)
-            or _is_python_under(roots, name, module)
-        ):
+        if name == _SPEC or importing.is_supplied(name) or _is_python_under(roots, name, module):
             del sys.modules[name]
-    record.applied.clear()
-    record.refused.clear()
-    plain.forget_fork()
     gc.collect()
+
+
+def _release_core(state: ModuleType) -> None:
+    """Frees core's scratch memory and its process groups, each of which holds memory on a GPU."""
+    state.destroy_global_memory_buffer()
+    for group in filter(None, vars(state).get("_global_process_group_list") or ()):
+        if isinstance(group, dist.ProcessGroup) and group is not dist.group.WORLD:
+            dist.destroy_process_group(group)
 
 
 def _is_python_under(roots: set[Path], name: str, module: ModuleType | None) -> bool:
@@ -145,28 +147,13 @@ def _is_python_under(roots: set[Path], name: str, module: ModuleType | None) -> 
 
 
 class _Watcher:
-    def __init__(self, steps: int, sandbox: Sandbox, fused: bool, like: Training | None) -> None:
-        self.seen = Training()
+    def __init__(
+        self, session: Session, steps: int, sandbox: Sandbox, fused: bool, like: Training | None
+    ) -> None:
+        self._session, self.seen = session, Training()
         self.model: list[Any] = []
         self._steps, self._sandbox, self._fused, self._like = steps, sandbox, fused, like
         self._meter: measure.Meter | None = None
-
-    def edit_arguments(self, arguments: ModuleType) -> None:
-        parse_known = argparse.ArgumentParser.parse_known_args
-
-        def parse_and_change(*args: Any, **kwargs: Any) -> Any:
-            parsed, rest = parse_known(*args, **kwargs)
-            self._sandbox.change(parsed, fused=self._fused, in_fp32=self._like is not None)
-            return parsed, rest
-
-        def parse_args(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            argparse.ArgumentParser.parse_known_args = parse_and_change  # type: ignore[method-assign]
-            try:
-                return original(*args, **kwargs)
-            finally:
-                argparse.ArgumentParser.parse_known_args = parse_known  # type: ignore[method-assign]
-
-        setattr(*patching.wrap(arguments, "parse_args", parse_args))
 
     def edit_steps(self, training: ModuleType) -> None:
         if hasattr(training, "__path__"):  # Megatron-LM has a package of this name
@@ -186,9 +173,9 @@ class _Watcher:
             self.seen.progress = {name: given[name] for name in _PROGRESS if name in given}
             return result
 
-        setattr(*patching.wrap(training, "initialize_megatron", initialize))
-        setattr(*patching.wrap(training, "setup_model_and_optimizer", set_up))
-        setattr(*patching.wrap(training, "train_step", self._step))
+        patching.wrap(training, "initialize_megatron", initialize)
+        patching.wrap(training, "setup_model_and_optimizer", set_up)
+        patching.wrap(training, "train_step", self._step)
         vars(training)["evaluate_and_print_results"] = lambda *args, **kwargs: None
 
     def _step(self, train_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -207,7 +194,9 @@ class _Watcher:
                 outcome = self._meter.time(step)
             seen.gradient_norm = measure.gradient_norm_of(outcome, self.model[0])
         elif len(seen.losses) == self._steps:
-            dropout.switch_on(self.model, *rates)
+            dropout.switch_on(
+                Job(chunks=self.model).modules, *rates, self._session.holds("dropout-add")
+            )
             with dropout.watched(self._meter.device, seen.dtype) as seen.drops:
                 step()
             raise _Enough

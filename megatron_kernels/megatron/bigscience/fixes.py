@@ -1,0 +1,65 @@
+"""Repairs of what stops these forks on a current stack."""
+
+import math
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from megatron_kernels.megatron import patching
+from megatron_kernels.megatron.patching import Patch, Plan, StandIn
+
+
+def _plan_numpy_float(plan: Plan, _: ModuleType) -> None:
+    import numpy
+
+    path = Path(sys.modules["megatron"].__path__[0], "data", "indexed_dataset.py")
+    used = path.is_file() and any(f"np.float{end}" in path.read_text("utf-8") for end in ",:)")
+    if used and "float" not in vars(numpy):
+        plan.set(numpy, "float", float)
+
+
+def _plan_single_config(plan: Plan, training: ModuleType) -> None:
+    if not patching.contains(training, "config=config", "args=args"):
+        return
+
+    def initialize(original: Callable[..., Any], *positional: Any, **keywords: Any) -> Any:
+        args = keywords.get("args")
+        path = getattr(args, "deepspeed_config", None)
+        if args is None or path is None or keywords.get("config") is None:
+            return original(*positional, **keywords)
+        args.deepspeed_config = None
+        try:
+            return original(*positional, **keywords)
+        finally:
+            args.deepspeed_config = path
+
+    plan.wrap(training.deepspeed, "initialize", initialize)
+
+
+def _plan_given_mask(plan: Plan, fused_softmax: ModuleType) -> None:
+    """Lets the unfused softmax take the causal mask that the model passes without DeepSpeed."""
+    softmax = fused_softmax.FusedScaleMaskSoftmax
+    unfused = getattr(softmax, "forward_torch_softmax", None)
+    if not unfused or not patching.contains(unfused, "AttnMaskType.causal: assert mask is None"):
+        return
+
+    def forward(original: Callable[..., Any], self: Any, input: Any, mask: Any) -> Any:
+        kind = self.attn_mask_type if mask is None else fused_softmax.AttnMaskType.padding
+        return original(patching.variant(self, attn_mask_type=kind), input, mask)
+
+    plan.wrap(softmax, "forward_torch_softmax", forward)
+
+
+PATCHES = (
+    StandIn(
+        "torch-six",
+        "torch._six",
+        lambda _: {"inf": math.inf},
+        lambda: "megatron.mpu" in sys.modules,
+    ),
+    Patch("numpy-float", "megatron.global_vars", _plan_numpy_float),
+    Patch("given-mask", "megatron.model.fused_softmax", _plan_given_mask),
+    Patch("single-config", "megatron.training", _plan_single_config),
+)

@@ -1,0 +1,57 @@
+"""Repairs of argonne-lcf's fork alone."""
+
+import functools
+import sys
+import traceback
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from megatron_kernels.megatron import patching
+from megatron_kernels.megatron.environment.optimizers import FusedAdam
+from megatron_kernels.megatron.patching import Patch, Plan
+
+
+def _reporting(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    try:
+        return step(*args, **kwargs)
+    except Exception:
+        sys.stderr.write(
+            "megatron-kernels: the optimizer's step failed, and the fork will train on without "
+            f"it:\n{traceback.format_exc()}"
+        )
+        raise
+
+
+def _plan_step_errors(plan: Plan, training: ModuleType) -> None:
+    """Prints the error of a failed optimizer step, which the fork would count as a skipped one."""
+    if not patching.contains(training, "except Exception: update_successful = False"):
+        return
+
+    def setup(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        model, *others = original(*args, **kwargs)
+        if training.get_args().deepspeed:
+            model[0].step = functools.partial(_reporting, model[0].step)
+        return model, *others
+
+    plan.wrap(training, "setup_model_and_optimizer", setup)
+
+
+def _plan_distributed_optimizer(plan: Plan, module: ModuleType) -> None:
+    """Lets the distributed optimizer accept torch's Adam beside our stand-in for apex's.
+
+    It accepts torch's only if apex does not import, and our stand-in does import.
+    """
+    if vars(module).get("Adam") is not FusedAdam:
+        return
+    if not patching.contains(module, "except", "from torch.optim import Adam"):
+        return
+    plan.set(module, "Adam", (FusedAdam, torch.optim.Adam))
+
+
+PATCHES = (
+    Patch("step-errors", "megatron.training", _plan_step_errors),
+    Patch("apex", "megatron.optimizer.distrib_optimizer", _plan_distributed_optimizer),
+)

@@ -1,0 +1,80 @@
+"""Megatron's FusedScaleMaskSoftmax on our kernel, at any shape."""
+
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import megatron_kernels as mk
+from megatron_kernels.megatron.fused import masks
+from megatron_kernels.megatron.patching import Fusion, Plan, Session, plain
+
+NAME, CLASS = "softmax", "FusedScaleMaskSoftmax"
+_APPLY_MASK = "attention_mask_func"
+
+
+def probabilities(
+    session: Session, softmax: Any, scores: Tensor, mask: Tensor | None, rate: float = 0.0
+) -> Tensor:
+    """Returns what the fork's `softmax` module gives, followed by dropout at this rate."""
+    mask, causal = masks.crop(mask, *scores.shape[-2:]), False
+    if masks.is_causal(softmax.attn_mask_type):
+        mask, causal = masks.simplify(mask, *scores.shape[-2:])
+    options = {"scale": 1.0 if softmax.scale is None else softmax.scale, "causal": causal}
+    return session.run(NAME, mk.scaled_masked_softmax, scores, mask, **options, dropout_p=rate)
+
+
+def is_fused(session: Session, softmax: Any, mask: Tensor | None, *sizes: int) -> bool:
+    """Returns whether our kernel may compute this softmax module's result for this mask.
+
+    If not, the fork runs its torch code, which obeys any edit to the masks.
+    """
+    if not session.holds(NAME):
+        return False
+    if not softmax.scaled_masked_softmax_fusion:
+        return session.decline(NAME, "--no-masked-softmax-fusion")
+    if softmax.__dict__.get("window_size") is not None:
+        return session.decline(NAME, "a layer has a sliding window")
+    if mask is not None and mask.dtype not in (torch.bool, torch.uint8):
+        return session.decline(NAME, f"the mask is {mask.dtype}; pass a bool one")
+    return plain.is_stock(session, softmax, NAME, CLASS) and has_known_mask(session, softmax, NAME)
+
+
+def has_known_mask(session: Session, softmax: Any, patch: str) -> bool:
+    home = getattr(softmax.mask_func, "__module__", "")
+    is_forks = session.originals.has(softmax.mask_func, home, _APPLY_MASK)
+    known = is_forks and not plain.unknown_code(session, patch, home, _APPLY_MASK)
+    return known or session.decline(patch, "its mask_func is not the fork's", softmax)
+
+
+def expect_known_calls(plan: Plan, module: ModuleType) -> None:
+    plan.expect_known(module, f"{CLASS}.forward", f"{CLASS}.forward_fused_softmax")
+
+
+def expect_known_formula(utilities: str, plan: Plan, module: ModuleType) -> None:
+    """Checks the torch code that says what the fork means by a mask, a scale and a softmax."""
+    plan.expect_known(module, f"{CLASS}.forward_torch_softmax")
+    plan.expect_known(utilities, _APPLY_MASK)
+    if hasattr(getattr(module, CLASS), "get_causal_mask"):
+        plan.expect_known(module, f"{CLASS}.get_causal_mask")
+    if hasattr(module, "get_default_causal_mask"):
+        plan.expect_known(utilities, "get_default_causal_mask")
+        plan.watch(module.__name__, "get_default_causal_mask")
+
+
+def _plan(plan: Plan, module: ModuleType) -> None:
+    expect_known_calls(plan, module)
+    cls = getattr(module, CLASS)
+    plan.forward(cls, "is_kernel_available", lambda session, _, *args: is_fused(session, *args))
+    plan.substitute(cls, "forward_fused_softmax", probabilities)
+
+
+def fusions(module: str, utilities: str) -> list[Fusion]:
+    """Returns the patches of the class in `module`, whose masks `utilities` builds and applies.
+
+    There are two, so that `is_fused` turns the fork's kernel off even if the formula is edited.
+    """
+    plans = _plan, partial(expect_known_formula, utilities)
+    return [Fusion(NAME, module, plan) for plan in plans]

@@ -1,0 +1,47 @@
+"""The fork's start: our build in place of its own, and no limits on the softmax's shape."""
+
+import builtins
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from megatron_kernels.megatron.environment import launch
+from megatron_kernels.megatron.patching import Patch, Plan, Session
+from megatron_kernels.megatron.startup import summary
+
+_ABORT = "abort_on_unmet_fused_kernel_constraints"
+
+
+def _print_unless_obsolete(*values: Any, **options: Any) -> None:
+    if not any(summary.OBSOLETE_WARNING in str(value) for value in values):
+        builtins.print(*values, **options)
+
+
+def _plan_no_limits(plan: Plan, initialize: ModuleType) -> None:
+    """Keeps the fork from warning or exiting over shape limits that our softmax does not have."""
+
+    def compile_dependencies(session: Session, original: Callable[[], None]) -> None:
+        args = vars(initialize.get_args())
+        if not (
+            session.holds("sdpa") or (session.holds("softmax") and args["masked_softmax_fusion"])
+        ):
+            return original()
+        aborts = {_ABORT: args[_ABORT]} if _ABORT in args else {}
+        args.update(dict.fromkeys(aborts, False))
+        vars(initialize)["print"] = _print_unless_obsolete
+        try:
+            original()
+        finally:
+            del vars(initialize)["print"]
+            args.update(aborts)
+
+    plan.forward(initialize, "_compile_dependencies", compile_dependencies)
+
+
+PATCHES = (
+    Patch.wrapping("build", "megatron.fused_kernels", "load", lambda *_: None),
+    Patch.wrapping("launcher", "megatron.arguments", "parse_args", launch.parse_in_job),
+    Patch("startup", "megatron.training", summary.plan),
+    Patch("startup", "megatron.initialize", _plan_no_limits),
+    Patch("startup", "megatron", summary.warn_if_unknown),
+)

@@ -1,0 +1,44 @@
+"""A training job's arguments, which differ from fork to fork, and the modules of its model."""
+
+import dataclasses
+import json
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megatron_kernels.errors import SettingError
+
+
+def read_deepspeed_config(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_text("utf-8")))  # as the forks read it
+    except (OSError, ValueError) as error:
+        raise SettingError(f"the DeepSpeed config {path} cannot be read: {error}") from error
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    args: Namespace = dataclasses.field(default_factory=Namespace)
+    chunks: Sequence[torch.nn.Module] = ()  # this rank's parts of the model
+
+    def option(self, name: str, default: Any = False) -> Any:
+        """Returns an argument that only some forks have."""
+        return getattr(self.args, name, default)
+
+    def given(self, *names: str) -> str | None:
+        """Returns the flag of the first of these options that is set."""
+        return next((f"--{name.replace('_', '-')}" for name in names if self.option(name)), None)
+
+    def switched_off(self, name: str) -> str | None:
+        return None if self.option(name, True) else f"--no-{name.replace('_', '-')}"
+
+    @property
+    def modules(self) -> list[Any]:
+        return [module for chunk in self.chunks for module in chunk.modules()]
+
+    def has(self, *classes: str) -> bool:
+        """Says whether the model has a module of a class with one of these names."""
+        return any(base.__name__ in classes for m in self.modules for base in type(m).__mro__)

@@ -1,0 +1,60 @@
+"""What `build --run` compiles: every op's own workloads, at a job's dtype and widths.
+
+A login node cannot make the job's model, so this does not tell which of them it will call.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from megatron_kernels.backends import Target, schedules
+from megatron_kernels.checks import cases
+from megatron_kernels.checks.workloads import WORKLOADS, Dtypes
+from megatron_kernels.megatron.patching import Job
+from megatron_kernels.megatron.patching.job import read_deepspeed_config
+
+
+def cases_of(job: Job, target: Target) -> Iterator[cases.Case]:
+    half = torch.bfloat16 if job.option("bf16") else torch.float16
+    dtype = half if job.given("bf16", "fp16") else torch.float32
+    for workload in WORKLOADS.values():
+        mixes = [Dtypes.all(dtype)]
+        if job.option("fp32_residual_connection"):
+            mixes = cases.mixes(workload, [dtype, torch.float32])
+        elif workload.op in ("rotary", "cross_entropy"):  # whose tables and logits may be fp32
+            mixes += [*cases.mixes(workload, [dtype]), Dtypes.all(torch.float32)]
+        for width in _widths(job, workload.op, target):
+            if width >= workload.least_width:
+                yield from (cases.Case(workload, (2, 2, 3, width), mix) for mix in mixes)
+
+
+def _widths(job: Job, op: str, target: Target) -> set[int]:
+    hidden, heads = job.option("hidden_size"), job.option("num_attention_heads")
+    lengths = [job.option(f"{part}seq_length") for part in ("", "encoder_", "decoder_")]
+    if not (hidden and heads and any(lengths)):  # they are to come from a checkpoint
+        return set(schedules.widths(target))
+    if "softmax" in op:
+        longest = max(filter(None, lengths))
+        shorter = [
+            *(w for w in schedules.widths(target) if w < longest),
+            longest - 1,
+            longest // 8 * 8,
+        ]
+        return set(filter(None, lengths + shorter * _changes_length(job)))
+    if "cross_entropy" in op:  # a rank's share of the vocabulary is a multiple of the first
+        return {job.option("make_vocab_size_divisible_by") or 128, 128}
+    features = job.option("kv_channels") or hidden // heads
+    if op == "rotary":
+        return {features, int(features * job.option("rotary_percent", 1))}
+    if "norm" in op or "dropout" in op:
+        return {hidden, features} if job.option("qk_layernorm") else {hidden}
+    mlps = job.option("ffn_hidden_size") or 4 * hidden, job.option("moe_ffn_hidden_size")
+    return {width // (job.option("tensor_model_parallel_size") or 1) for width in mlps if width}
+
+
+def _changes_length(job: Job) -> bool:
+    """Says whether sequences vary in length, as in curriculum learning and in generating text."""
+    path = job.option("deepspeed") and job.option("deepspeed_config")
+    config = read_deepspeed_config(Path(path)) if path and Path(path).is_file() else {}
+    return "out_seq_length" in job.args or "curriculum_learning" in str(config)
