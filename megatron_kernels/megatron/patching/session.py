@@ -42,6 +42,7 @@ class Session:
         self.restart = restart  # makes such a session from its options, as in a spawned process
         self.worker_arguments: dict[str, Any] | None = None  # the parent's, in a DataLoader worker
         self.cleanup = ExitStack()
+        self.conventions: dict[str, Any] = {}  # which function the weights compute
 
         # What came of the patches.
         self.applied: set[str] = set()
