@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import toolchains
+from distributed import fork_server
 
 ROOT = Path(__file__).resolve().parents[2]
 _JOB_VARIABLES = (
@@ -59,6 +60,8 @@ def environment(**extra):
 
 def launcher(name, ranks):
     """The words that go before `megatron_kernels ARGUMENTS`."""
+    if name == "forked":
+        return [sys.executable, Path(__file__).with_name("forked_ranks.py"), str(ranks), "-m"]
     if name == "torchrun":
         place = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
         return [
@@ -88,8 +91,11 @@ def launcher(name, ranks):
 
 
 def start(command, env, cwd=None):
+    command = [str(word) for word in command]
+    if fork_server.can_start(command, env):
+        return fork_server.Process(command, env, cwd)
     return subprocess.Popen(
-        [str(word) for word in command],
+        command,
         env=env,
         cwd=cwd,
         text=True,

@@ -48,7 +48,7 @@ class MegatronLM:
         if ON_GPU and ranks > torch.cuda.device_count():
             pytest.skip(f"needs {ranks} GPUs")
         folder = Path(tempfile.mkdtemp(dir=self.scratch))
-        words = launching.launcher("torchrun" if ranks > 1 else None, ranks)
+        words = launching.launcher("forked" if ranks > 1 else None, ranks)
         if command is None:
             command, options = "run", f"--disable={_all_but_the_build()}"
             arguments = f"{BY_ITSELF} {arguments}"

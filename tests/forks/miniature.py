@@ -56,7 +56,7 @@ class Miniature:
 
     def train(self, arguments="", options="", ranks=1, script="pretrain_gpt.py", **environment):
         records = Path(tempfile.mkdtemp(dir=self.folder))
-        command = launching.launcher("torchrun" if ranks > 1 else None, ranks)
+        command = launching.launcher("forked" if ranks > 1 else None, ranks)
         command += ["megatron_kernels", "run", *self.words(arguments, options, script)]
         settings = {"MEGATRON_KERNELS_BACKEND": BACKEND, "CUDA_VISIBLE_DEVICES": "", **environment}
         done = launching.run(command, MINI_RECORD=records, **settings)

@@ -28,7 +28,7 @@ def train(fork):
     ("arguments", "job"),
     [
         pytest.param(CALM, {"steps": 100}, id="100-steps"),
-        pytest.param("", {"pretend": "cuda"}, id="gpu-classes"),
+        pytest.param("", {"pretend": "cuda", "launcher": "torchrun"}, id="gpu-classes"),
         pytest.param(TP2, {"ranks": 2, "launcher": "deepspeed"}, id="tp2-deepspeed"),
         pytest.param(
             "--pipeline-model-parallel-size=2", {"ranks": 2, "launcher": "mpich"}, id="pp2-mpich"

@@ -57,7 +57,7 @@ FUSIONS = {
 
 
 def verify(checkout, arguments="", options="", ranks=1, backend="torch", **environment):
-    command = launching.launcher("torchrun" if ranks > 1 else None, ranks)
+    command = launching.launcher("forked" if ranks > 1 else None, ranks)
     command += ["megatron_kernels", "verify", *checkout.words(arguments, options)]
     settings = {"MEGATRON_KERNELS_BACKEND": backend, "CUDA_VISIBLE_DEVICES": "", **environment}
     return launching.finish(launching.start(command, launching.environment(**settings)))

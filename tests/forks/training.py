@@ -176,7 +176,7 @@ class Fork:
             "fp16": {"enabled": dtype == "fp16", "initial_scale_power": 8},
         }
         (folder / "config.json").write_text(json.dumps({**settings, **(config or {})}))
-        usual = "mpich" if self.is_argonne else "torchrun"  # ezpz counts the ranks through MPI
+        usual = "mpich" if self.is_argonne else "forked"  # ezpz counts the ranks through MPI
         words = launching.launcher(launcher or (usual if ranks > 1 else None), ranks)
         if module:
             words += [module]
