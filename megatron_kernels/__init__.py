@@ -18,8 +18,11 @@ from megatron_kernels.ops.dropout_add_norm import (
 )
 from megatron_kernels.ops.linear_cross_entropy import linear_cross_entropy
 from megatron_kernels.ops.norm import layer_norm, rms_norm
+from megatron_kernels.ops.permute import permute_tokens, unpermute_tokens
+from megatron_kernels.ops.qkv import split_qkv
 from megatron_kernels.ops.rotary import rotary_embedding, rotary_embedding_qk
 from megatron_kernels.ops.softmax import scaled_masked_softmax
+from megatron_kernels.ops.weighted_gate import weighted_gated_activation
 
 if TYPE_CHECKING:
     from megatron_kernels import distributed
@@ -43,13 +46,17 @@ __all__ = [
     "layer_norm",
     "linear_cross_entropy",
     "nn",
+    "permute_tokens",
     "rms_norm",
     "rotary_embedding",
     "rotary_embedding_qk",
     "scaled_masked_softmax",
+    "split_qkv",
     "swiglu",
+    "unpermute_tokens",
     "use_backend",
     "vocab_parallel_cross_entropy",
+    "weighted_gated_activation",
 ]
 
 

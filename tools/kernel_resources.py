@@ -28,6 +28,7 @@ from megatron_kernels.runtime.prebuild import Request
 BATCH = 48  # kernels in one source file, which share the time spent on the vendor's headers
 STATISTICS = 6  # narrow accesses with a reason: a mean and rstd, in up to three copies of a loop
 MERGED_STATISTICS = 9  # three read and three written, the loss, the logsumexp, the target's logit
+LIST_ENTRIES = 8  # of a token's list of rows, read at once
 RECORD = Path(__file__).with_name("resident_warps.json")  # by architecture and tuning problem
 TUNED_ARCHS = ("sm_90", "gfx90a")
 
@@ -44,10 +45,16 @@ INPUTS = {
     "two_inputs": 2,
     "inputs_with_sums": 2,
     "rotary": 6,
+    "weighted_gate_backward": 3,
+    "collect": 4,
+    "collect_backward": 2,
+    "qkv": 6,
+    "qkv_backward": 7,
 }
 
 
-BY_ELEMENT = {"redo"}  # the tables of kernels that move next to nothing
+ONE_PASS = {"rotary", "weighted_gate_backward", "collect_backward"}  # of the streamed tables
+BY_ELEMENT = {"redo", "places"}  # the tables of kernels that move next to nothing
 
 
 def table_of(request: Request) -> str:
@@ -66,7 +73,7 @@ def is_tuned(request: Request) -> bool:
 def row_loads(request: Request) -> int:
     """The 16-byte loads that a thread should have in flight together."""
     schedule, table_name = request.schedules[0], table_of(request)
-    if schedule.tier == "streamed" and table_name != "rotary":
+    if schedule.tier == "streamed" and table_name not in ONE_PASS:
         return schedule.vectors  # a pass may read only one of the tensors
     return schedule.vectors * INPUTS.get(table_name, 1)
 
@@ -81,6 +88,7 @@ def fault(request: Request, usage: Usage, recorded_warps: dict[str, int]) -> str
         return ""
     small_mask = "-fp32-masked" in label  # four keys to a vector, so four bytes of mask
     allowed = MERGED_STATISTICS if "-extended" in label else STATISTICS
+    allowed += LIST_ENTRIES if "_tokens" in label else 0
     if not usage.wide_loads or (usage.narrow_accesses > allowed and not small_mask):
         return "narrow accesses"
     if not is_tuned(request):

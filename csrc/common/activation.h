@@ -12,6 +12,23 @@ struct ValueAndSlope {
   float value, slope;
 };
 
+template <int N>
+struct ValuesAndSlopes {
+  Floats<N> value, slope;
+};
+
+template <class F, int N>
+MK_DEVICE ValuesAndSlopes<N> at_each(const Floats<N>& x) {
+  ValuesAndSlopes<N> each;
+  MK_UNROLL
+  for (int j = 0; j < N; ++j) {
+    const ValueAndSlope f = F::at(x[j]);
+    each.value[j] = f.value;
+    each.slope[j] = f.slope;
+  }
+  return each;
+}
+
 // x * sigmoid(u), and its slope given du/dx.
 MK_DEVICE ValueAndSlope times_sigmoid(float x, float u, float du) {
   const float odds = fast_exp2(u * -log2_e);
@@ -138,13 +155,7 @@ struct ActivationBackward : SummingKernel<S, P, Gated ? 2 : 1> {
           sums.add(part, slot, dx);
         };
         const Values a = in.x(0, slot) + bias(0, slot), dy = in.dy(slot).floats();
-        Values value, slope;
-        MK_UNROLL
-        for (int j = 0; j < S::width; ++j) {
-          const ValueAndSlope f = F::at(a[j]);
-          value[j] = f.value;
-          slope[j] = f.slope;
-        }
+        const auto [value, slope] = at_each<F>(a);
         if constexpr (Gated) {
           emit(0, dy * slope * (in.x(1, slot) + bias(1, slot)));
           emit(1, dy * value);

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_kernels import torch_private
-from megatron_kernels.bench import liger
+from megatron_kernels.bench import core, liger
 from megatron_kernels.checks.cases import Case
 from megatron_kernels.checks.workloads import (
     DROPOUT_P,
@@ -122,6 +122,7 @@ PEERS: dict[str, Callable[[Case, Inputs], Forward | None]] = {
     "eager": _eager,
     "compile": _compiled,
     "liger": liger.call,
+    "core": core.call,
     "apex": _apex,
     "apex-fast": _apex_fast,
 }
@@ -133,6 +134,7 @@ def at_hand(workload: Workload) -> list[str]:
         "eager": "torch",
         "compile": "triton",
         "liger": "liger_kernel" if workload.name in liger.CALLS else None,
+        "core": "megatron" if workload.name in core.CALLS else None,
         "apex": _APEX.get(workload.name),
         "apex-fast": "fast_layer_norm" if workload.name == "layer_norm" else None,
     }

@@ -20,6 +20,9 @@ _WIDTHS = {
     "cross_entropy": (6400, 50304, 128256),
     "linear_cross_entropy": (128256,),
     "rotary": (64, 128),
+    "split_qkv": (64, 128),
+    "weighted_gated_activation": (768, 2048),
+    "permute": (2048, 7168),
 }
 
 
@@ -36,6 +39,8 @@ def case_of_size(workload: Workload, cols: int, dtype: torch.dtype, mib: float) 
     elements = int(mib * 2**20) // dtype.itemsize
     if workload.name == "linear_cross_entropy_promised":
         elements *= 8
+    elif workload.op in ("split_qkv", "permute"):  # their largest tensors are several of the shape
+        elements //= 4
     if workload.op == "softmax":
         queries = min(cols, max(1, 8 * elements // cols))
         heads = min(4, max(1, 8 * elements // (queries * cols)))

@@ -122,7 +122,7 @@ class Checker:
         # An op that calls torch's matrix products has their error on this device, not on a CPU.
         eager_device = self._device if case.workload.op == "linear_cross_entropy" else _CPU
         eager = _reference(case, inputs, grads, bits, eager_device, exact=False)
-        names = [*["y", "y2"][: len(grads)], *(f"d{name}" for name in trainable(inputs))]
+        names = [*["y", "y2", "y3"][: len(grads)], *(f"d{name}" for name in trainable(inputs))]
         expected = []
         for name, dtype, theirs, truth in zip(names, dtypes, eager, exact, strict=True):
             floor = rounding_floor(dtype)

@@ -128,7 +128,7 @@ def self_test(workloads: Iterable[Workload] = WORKLOADS.values(), *, quick: bool
     """
     cases = []
     for workload in workloads:
-        cases.append(Case(workload, (2, 2, 9, 2048), Dtypes.all(_BF16)))
+        cases.append(Case(workload, (2, 2, 9, workload.model_width), Dtypes.all(_BF16)))
         if not quick:
             cases.append(Case(workload, (2, 3, 37, 37), Dtypes.all(_FP16)))
             cases.append(Case(workload, (2, 2, 5, 8192), Dtypes.all(_FP32)))

@@ -21,6 +21,9 @@ FEATURES = (
     64  # of linear_cross_entropy's input: so few that the logits, not the products, take the time
 )
 
+EXPERTS, EXPERTS_A_TOKEN = 16, 4
+QUERIES_PER_GROUP = 4
+
 Inputs = dict[str, Tensor]
 Drop = Callable[[Tensor], Tensor]
 
@@ -78,6 +81,7 @@ class Workload:
     causal: bool = False
     drops: bool = False
     least_width: int = 1
+    model_width: int = 2048  # at which the quick test meets the kernels of a real model
     like: str = ""  # a workload whose kernels differ from these only in an element's arithmetic
 
 
@@ -253,14 +257,15 @@ def _linear_in_three_products() -> Workload:
     return Workload(f"{op}_promised", op, inputs, fused, eager, passes=(6, 0), like=op)
 
 
-def _rotary_inputs(make: Maker) -> Inputs:
-    """Returns x and the tables, with positions on the first axis.
-
-    An odd last feature is left unrotated.
-    """
+def _tables(make: Maker, dtype: torch.dtype) -> Inputs:
+    """Returns cos and sin, with positions on the first axis. An odd last feature is not rotated."""
     angles = make.uniform(make.shape[0], 1, 1, make.shape[-1] // 2 * 2) * 2 * math.pi
-    dtype = make.dtypes.parameters
-    return {"x": make.x(), "cos": angles.cos().to(dtype), "sin": angles.sin().to(dtype)}
+    return {"cos": angles.cos().to(dtype), "sin": angles.sin().to(dtype)}
+
+
+def _rotary_inputs(make: Maker) -> Inputs:
+    tables = _tables(make, make.dtypes.parameters)
+    return {"x": make.x(), **tables}
 
 
 def _eager_rotary(_: Drop, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -289,6 +294,105 @@ def _rotary_qk() -> Workload:
     return Workload(
         "rotary_qk", "rotary", inputs, fused, eager, passes, "parameters", least_width=2
     )
+
+
+def _split_qkv() -> Workload:
+    """Returns the workload whose case shape is that of the keys."""
+    heads = QUERIES_PER_GROUP + 2
+
+    def inputs(make: Maker) -> Inputs:
+        weights = {"q_weight": make.parameter(1), "k_weight": make.parameter(1)}
+        tables = _tables(make, torch.promote_types(make.dtypes.x, torch.float32))
+        return {"x": make.x(2, heads), **tables, **weights}
+
+    def fused(_: Dtypes, x: Tensor, **others: Any) -> Any:
+        return mk.split_qkv(x, QUERIES_PER_GROUP, eps=EPS, **others)
+
+    def eager(drop: Drop, x: Tensor, cos: Tensor, sin: Tensor, **weights: Tensor) -> Any:
+        q, k, v = x.unflatten(-1, (heads, -1)).split([QUERIES_PER_GROUP, 1, 1], -2)
+        q, k = (
+            _eager_rotary(drop, _eager_norm(y.flatten(-3, -2), weights[name]), cos, sin).to(x.dtype)
+            for y, name in ((q, "q_weight"), (k, "k_weight"))
+        )
+        return q, k, v.squeeze(-2).contiguous()
+
+    name, passes = "split_qkv", (2 * heads, 3 * heads - 1)
+    return Workload(
+        name, name, inputs, fused, eager, passes, "parameters", least_width=2, model_width=128
+    )
+
+
+def _probs(make: Maker, *shape: int) -> Tensor:
+    dtype = torch.promote_types(make.dtypes.x, torch.float32)
+    return make.uniform(*shape).to(dtype).requires_grad_()
+
+
+def _weighted(name: str, activation: str, like: str = "") -> Workload:
+    def eager(_: Drop, x: Tensor, probs: Tensor) -> Tensor:
+        a, b = x.chunk(2, -1)
+        return (ACTIVATIONS[activation].value(a) * b * probs[..., None]).to(x.dtype)
+
+    return Workload(
+        name,
+        "weighted_gated_activation",
+        lambda make: {"x": make.x(2, parts=2), "probs": _probs(make, *make.shape[:-1])},
+        lambda _, x, probs: mk.weighted_gated_activation(x, probs, activation=activation),
+        eager,
+        passes=(3, 5),
+        like=like,
+    )
+
+
+def _routing_map(make: Maker) -> Tensor:
+    return make.uniform(*make.shape[:-1], EXPERTS).argsort() < EXPERTS_A_TOKEN
+
+
+def _marks(routing_map: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the token and the expert of each row, without waiting for the device."""
+    by_expert = routing_map.flatten(0, -2).T
+    tokens = by_expert.shape[1]
+    marks = by_expert.flatten().argsort(descending=True, stable=True)[: tokens * EXPERTS_A_TOKEN]
+    return marks % tokens, marks // tokens
+
+
+def _permute() -> Workload:
+    def inputs(make: Maker) -> Inputs:
+        probs = _probs(make, *make.shape[:-1], EXPERTS)
+        return {"x": make.x(), "routing_map": _routing_map(make), "probs": probs}
+
+    def fused(_: Dtypes, x: Tensor, routing_map: Tensor, probs: Tensor) -> Any:
+        rows = routing_map.numel() // EXPERTS * EXPERTS_A_TOKEN
+        return mk.permute_tokens(x, routing_map, rows, probs)[:2]
+
+    def eager(_: Drop, x: Tensor, routing_map: Tensor, probs: Tensor) -> Any:
+        tokens, experts = _marks(routing_map)
+        return x.flatten(0, -2).index_select(0, tokens), probs.flatten(0, -2)[tokens, experts]
+
+    return Workload("permute", "permute", inputs, fused, eager, (1 + EXPERTS_A_TOKEN,) * 2)
+
+
+def _unpermute() -> Workload:
+    """Returns the workload of the weighted sum, whose case shape is that of the tokens."""
+
+    def inputs(make: Maker) -> Inputs:
+        routing_map = _routing_map(make)
+        owners, _ = _marks(routing_map)
+        # What permute_tokens would return, made here so that the workload launches only its own op.
+        rows = owners.argsort(stable=True).view(*make.shape[:-1], EXPERTS_A_TOKEN)
+        places = F.pad(F.pad(rows, (1, 0), value=len(owners)), (1, 0), value=EXPERTS_A_TOKEN).int()
+        x = make.normal((len(owners), make.shape[-1]), make.dtypes.x).requires_grad_()
+        return {"x": x, "probs": _probs(make, len(x)), "places": places, "owners": owners}
+
+    def fused(_: Dtypes, x: Tensor, probs: Tensor, places: Tensor, owners: Tensor) -> Tensor:
+        return mk.unpermute_tokens(x, places, probs)
+
+    def eager(_: Drop, x: Tensor, probs: Tensor, places: Tensor, owners: Tensor) -> Tensor:
+        weighted, shape = x * probs[:, None], (*places.shape[:-1], x.shape[1])
+        zeros = weighted.new_zeros(shape).flatten(0, -2)
+        return zeros.index_add(0, owners, weighted).to(x.dtype).view(shape)
+
+    passes = (1 + EXPERTS_A_TOKEN, 1 + 2 * EXPERTS_A_TOKEN)
+    return Workload("unpermute", "permute", inputs, fused, eager, passes)
 
 
 _GELU_ERF = partial(mk.bias_gelu, approximate="none")
@@ -327,6 +431,11 @@ WORKLOADS = {
             least_width=2,
         ),
         _rotary_qk(),
+        _split_qkv(),
+        _weighted("weighted_swiglu", "silu"),
+        _weighted("weighted_gated_gelu", "gelu", like="weighted_swiglu"),
+        _permute(),
+        _unpermute(),
     )
 }
 OPS = tuple(dict.fromkeys(workload.op for workload in WORKLOADS.values()))

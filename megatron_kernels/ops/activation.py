@@ -59,12 +59,17 @@ def gated_activation(
     `activation` is "silu", "gelu", "gelu_tanh", "relu" or "identity".
     """
     check_tensor("x", x)
+    function, swapped = as_gate(activation, gate)
+    return activation_forward(x, bias, function, swapped, True)
+
+
+def as_gate(activation: str, gate: str) -> tuple[str, bool]:
+    """Returns the activation's struct in activation.h, and whether the second half is the gate."""
     if not isinstance(activation, str) or activation not in ACTIVATIONS:
         raise ValueError(f"activation is {activation!r}, but must be one of {list(ACTIVATIONS)}")
     if gate not in ("first", "second"):
         raise ValueError(f'gate is {gate!r}, but must be "first" or "second"')
-    function, swapped, gated = ACTIVATIONS[activation].function, gate == "second", True
-    return activation_forward(x, bias, function, swapped, gated)
+    return ACTIVATIONS[activation].function, gate == "second"
 
 
 def swiglu(x: Tensor, bias: Tensor | None = None, *, gate: str = "first") -> Tensor:

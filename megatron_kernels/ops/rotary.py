@@ -29,7 +29,7 @@ def rotary_embedding(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     The other axes of `cos` and `sin` broadcast to those of `x`, which is read where it lies.
     """
     check_tensor("x", x)
-    _check_tables(cos, sin)
+    check_tables(cos, sin)
     return rotary(x, cos, sin, False)
 
 
@@ -40,11 +40,11 @@ def rotary_embedding_qk(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple
     """
     check_tensor("q", q)
     check_tensor("k", k)
-    _check_tables(cos, sin)
+    check_tables(cos, sin)
     return rotary_qk(q, k, cos, sin, False)
 
 
-def _check_tables(cos: Tensor, sin: Tensor) -> None:
+def check_tables(cos: Tensor, sin: Tensor) -> None:
     for name, table in (("cos", cos), ("sin", sin)):
         check_tensor(name, table)
         check_constant(name, table)

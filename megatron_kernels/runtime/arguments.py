@@ -99,6 +99,13 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype is torch.float64 else torch.float32
 
 
+def in_working_dtype(name: str, tensor: Tensor, beside: torch.dtype) -> Tensor:
+    """Returns a small tensor in the working dtype, so that one kernel serves each of its own."""
+    check_tensor(name, tensor)
+    check_dtype(name, tensor.dtype)
+    return converted(name, tensor, working_dtype(beside))
+
+
 def parameter_dtype(default: torch.dtype, *parameters: Tensor | None) -> torch.dtype:
     for parameter in parameters:
         if parameter is not None:

@@ -102,16 +102,17 @@ class Problem(NamedTuple):
     @classmethod
     def parse(cls, word: str) -> "Problem":
         """Returns the problem that `str` wrote as this word, or raises ValueError."""
-        pattern = r"(\w+):(\w+):([\w,]+):([0-3]):(\d{1,10}):([48]):(true|false)"
+        pattern = r"(\w+):(\w+):([\w,]*):([0-3]):(\d{1,10}):([48]):(true|false)"
         match = re.fullmatch(pattern, word, re.ASCII)
         if not match or match[1] not in kernels:
             raise ValueError(f"{word!r} does not name a kernel of this version")
         name, table, choice_words, sums, span, width, ragged = match.groups()
         kernel = kernels[name]
         hints = kernel.choices.__annotations__.values()
-        choices = [_from_cpp(*pair) for pair in zip(choice_words.split(","), hints, strict=False)]
+        words = choice_words.split(",") if choice_words else []
+        choices = [_from_cpp(*pair) for pair in zip(words, hints, strict=False)]
         known_table = all(table in tables for tables in schedules.TABLES.values())
-        if not known_table or None in choices or choice_words.count(",") + 1 != len(hints):
+        if not known_table or None in choices or len(words) != len(hints):
             raise ValueError(f"{word!r} does not name an instance of {name}")
         numbers = (int(sums), int(span), int(width))
         return cls(kernel, table, kernel.choices(*choices), *numbers, ragged == "true")

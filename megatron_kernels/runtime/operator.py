@@ -60,6 +60,7 @@ _KINDS: dict[object, _Kind] = {
     Tensor | None: _Kind("Tensor?", "a tensor or None", (Tensor, type(None))),
     float: _Kind("float", "a number", (float, int, numbers.Real)),
     int: _Kind("int", "a whole number", (int,)),
+    int | torch.SymInt: _Kind("SymInt", "a whole number", (int, torch.SymInt)),  # a size
     bool: _Kind("bool", "True or False", (bool, int)),
     str: _Kind("str", "a string", (str,)),
     torch.dtype: _Kind("ScalarType", "a torch.dtype", (torch.dtype,)),

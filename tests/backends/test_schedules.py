@@ -18,6 +18,7 @@ SUMS = {
     "add_norm_backward": 3,
     "one_input_with_sums": 1,
     "inputs_with_sums": 2,
+    "qkv_backward": 2,
 }
 every_target = pytest.mark.parametrize("target", TARGETS, ids=lambda t: f"{t.arch}-{t.lanes}")
 

@@ -55,3 +55,19 @@ def test_each_gate_is_its_formula_and_keeps_nan(device, backend, activation):
     y = mk.gated_activation(x, activation=activation, gate="second")
     assert y[:-1].tolist() == pytest.approx([2 * GATES[activation](a) for a in points], abs=1e-6)
     assert y[-1].isnan()
+
+
+@pytest.mark.parametrize("probs_dtype", [torch.bfloat16, torch.float64])
+def test_a_weighted_gate_in_the_second_half(device, probs_dtype):
+    x = torch.randn(5, 2 * 1000).to(device, torch.bfloat16).requires_grad_()
+    probs = torch.tensor([0, 1, 0.3, -2, 1e-3], dtype=probs_dtype, requires_grad=True)
+    wide = [t.detach().cpu().double().requires_grad_() for t in (x, probs)]
+    y = mk.weighted_gated_activation(x, probs.to(device), gate="second")
+    exact = wide[0][:, :1000] * torch.nn.functional.silu(wide[0][:, 1000:]) * wide[1][:, None]
+    dy = torch.randn_like(y)
+    dx, dprobs = torch.autograd.grad(y, (x, probs), dy)
+    exact_dx, exact_dprobs = torch.autograd.grad(exact, wide, dy.cpu().double())
+    assert_rounds_to(y, exact.detach())
+    assert_rounds_to(dx, exact_dx)
+    assert dprobs.dtype == probs_dtype
+    assert_rounds_to(dprobs, exact_dprobs)

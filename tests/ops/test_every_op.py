@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+import re
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ every_workload = pytest.mark.parametrize("name", DISTINCT)
 
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_at_a_model_width(device, name):
-    assert_accurate(case(name, (2, 2, 9, 2048), BF16), device)
+    assert_accurate(case(name, (2, 2, 9, WORKLOADS[name].model_width), BF16), device)
 
 
 @every_workload
@@ -101,7 +102,7 @@ def test_outputs_are_fresh_and_the_incoming_gradient_is_kept(device, name):
 @pytest.mark.parametrize("shape", [(1, 3, 0, 8), (0, 1, 2, 8), (1, 2, 3, 0)], ids=str)
 @every_workload
 def test_empty_tensors(name, shape, backend_name):
-    if shape[-1] == 0 and ("cross_entropy" in name or "rotary" in name):
+    if shape[-1] == 0 and re.search("cross_entropy|rotary|qkv|^permute", name):
         shape = (2, 0, 3, 8)
     drawn = case(name, shape, FP32)
     inputs = drawn.workload.inputs(drawn.maker(torch.device("cpu")))

@@ -71,6 +71,13 @@ def valid_call(rng):
         "soft_cap": [None, 4.0],
     }
     angles = angles if "k" in given else broadcast(len(angles))
+    if "routing_map" in given:
+        routing_map = torch.rand(*shape, rng.randint(1, 20)) < rng.random()
+        rows = max(0, int(routing_map.sum()) + rng.randint(-2, 2))
+        probs = [None, torch.rand(routing_map.shape)]
+        choices |= {"routing_map": [routing_map], "rows": [rows], "probs": probs}
+    elif "probs" in given and "places" not in given:
+        choices["probs"] = [torch.rand(shape)]
     choices |= {"cos": [angles.cos()], "sin": [angles.sin()]}
     choices |= dict.fromkeys(["p", "dropout_p", "label_smoothing"], (0.0, 0.3))
 
@@ -117,10 +124,11 @@ def outcome(op, arguments):
     ]
     torch.manual_seed(0)
     try:
-        outputs = as_tuple(op(**arguments))
+        results = as_tuple(op(**arguments))
     except (TypeError, ValueError) as error:
         assert any(name in str(error) for name in arguments), error
         return error
+    outputs = [y for y in results if y is not None and y.is_floating_point()]
     grads = [torch.randn_like(y) for y in outputs]
     return [*outputs, *torch.autograd.grad(outputs, leaves, grads, materialize_grads=True)]
 
@@ -132,7 +140,12 @@ def test_fuzzed_calls_agree_with_the_formula(device, fuzz_seed):
         torch.manual_seed(rng.getrandbits(32))
         op, arguments = valid_call(rng)
         arguments = {k: relayout(v, rng) if torch.is_tensor(v) else v for k, v in arguments.items()}
-        spoiled = rng.choice(list(arguments)) if rng.random() < 0.5 else None
+        # Only permute_tokens makes places. test_permute.py has what others may do.
+        spoiled = (
+            rng.choice([name for name in arguments if name != "places"])
+            if rng.random() < 0.5
+            else None
+        )
         if spoiled:
             arguments[spoiled] = spoil(arguments[spoiled], rng)
         about = f"call {number}, {op.__name__} with {spoiled} spoiled: {arguments}"

@@ -50,8 +50,10 @@ class OurCalls(TorchDispatchMode):
 def test_opcheck(device, name):
     with OurCalls() as seen:
         both_ways(*drawn(name, device))
-    (forward, forward_args), (backward, backward_args) = seen.calls
-    torch.library.opcheck(forward, forward_args)
+    *forwards, (backward, backward_args) = seen.calls
+    assert len(forwards) == 1 + (name == "permute")  # which first lists the places
+    for forward, forward_args in forwards:
+        torch.library.opcheck(forward, forward_args)
     detached = [arg.detach() if torch.is_tensor(arg) else arg for arg in backward_args]
     torch.library.opcheck(backward, tuple(detached))
 
@@ -180,7 +182,9 @@ def test_fp64_takes_the_formula_and_passes_gradcheck(name):
         assert torch.autograd.gradcheck(seeded, tuple(inputs.values()))
 
 
-@pytest.mark.parametrize("name", [name for name in DISTINCT if "rotary" not in name])
+@pytest.mark.parametrize(
+    "name", [name for name in DISTINCT if name not in ("rotary", "rotary_qk", "permute")]
+)
 def test_double_backward_raises(name):
     forward, inputs = drawn(name, CPU)
     (dx,) = torch.autograd.grad(forward(inputs)[0].square().sum(), inputs["x"], create_graph=True)

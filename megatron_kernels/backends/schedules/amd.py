@@ -1,6 +1,7 @@
 """The schedules for AMD GPUs. They fit the registers and 64 KiB of LDS, and are not tuned."""
 
 from megatron_kernels.backends.schedules.common import (
+    HEADS,
     RAGGED,
     RAGGED_CAUSAL,
     RAGGED_WITH_SUMS,
@@ -111,5 +112,12 @@ TABLES = {
     ),
     "cross_entropy": any_row(Schedule(threads=256, vectors=4, tier="streamed")),
     "redo": any_row(Schedule(threads=64, vectors=1, tier="streamed")),
+    "weighted_gate_backward": any_row(Schedule(threads=32, vectors=3, tier="streamed")),
+    "places": any_row(Schedule(threads=8, vectors=1, tier="streamed")),
+    "spread": any_row(Schedule(threads=64, vectors=4, tier="tiled")),
+    "collect": any_row(Schedule(threads=64, vectors=2, tier="tiled")),
+    "collect_backward": any_row(Schedule(threads=64, vectors=4, tier="streamed")),
+    "qkv": HEADS,
+    "qkv_backward": HEADS,
     "rotary": any_row(Schedule(threads=4, vectors=1, tier="streamed")),
 }

@@ -54,6 +54,11 @@ RAGGED_WITH_SUMS = [
 ]
 
 
+# Heads of 64, 128 and 256 features, with one vector a thread.
+_HEADS = [*(Schedule(threads, vectors=1) for threads in (8, 16, 32)), STREAMED]
+HEADS = Table(aligned=_HEADS, fp32=_HEADS, ragged=_HEADS[2:])
+
+
 def any_row(schedule: Schedule) -> Table:
     """The table of a kernel that has one tiled or streamed schedule for every width and kind."""
     return Table(aligned=[schedule], fp32=[schedule], ragged=[schedule])

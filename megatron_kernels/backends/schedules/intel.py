@@ -3,7 +3,7 @@
 A work-item has 128 registers in a sub-group of 16, whatever the size of its work-group.
 """
 
-from megatron_kernels.backends.schedules.common import RAGGED, STREAMED, TWO_VECTORS, any_row
+from megatron_kernels.backends.schedules.common import HEADS, RAGGED, STREAMED, TWO_VECTORS, any_row
 from megatron_kernels.backends.schedules.schedule import Schedule, Table
 
 _ROWS = Table(
@@ -84,5 +84,12 @@ TABLES = {
     ),
     "cross_entropy": any_row(Schedule(threads=256, vectors=4, tier="streamed")),
     "redo": any_row(Schedule(threads=16, vectors=1, tier="streamed")),
+    "weighted_gate_backward": any_row(Schedule(threads=32, vectors=2, tier="streamed")),
+    "places": any_row(Schedule(threads=8, vectors=1, tier="streamed")),
+    "spread": any_row(Schedule(threads=32, vectors=4, tier="tiled")),
+    "collect": any_row(Schedule(threads=32, vectors=2, tier="tiled")),
+    "collect_backward": any_row(Schedule(threads=64, vectors=4, tier="streamed")),
+    "qkv": HEADS,
+    "qkv_backward": HEADS,
     "rotary": any_row(Schedule(threads=4, vectors=1, tier="streamed")),
 }
