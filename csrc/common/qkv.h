@@ -114,9 +114,13 @@ struct QkvInput {
 
 enum HeadKind { query, key };
 
+// The other kernels take one query at a time, as unrolling them is slow to compile.
+template <class S>
+constexpr bool is_usual = S::tier == resident && !S::ragged;
+
 template <class T, class P, class S>
 struct SplitQkvForward : RowKernel<S> {
-  static constexpr int batch = 4;  // queries in flight
+  static constexpr int batch = is_usual<S> ? 4 : 1;  // queries in flight
   enum Operand { x_offset, table_offset, operands };
 
   struct Params {
@@ -187,7 +191,7 @@ template <class T, class P, class S>
 struct SplitQkvBackward : SummingKernel<S, P, 2> {
   using Base = SummingKernel<S, P, 2>;
   using Values = typename Row<S>::Values;
-  static constexpr int batch = 2;  // queries in flight
+  static constexpr int batch = is_usual<S> ? 2 : 1;  // queries in flight
   enum Operand { x_offset, table_offset, dq_offset, dk_offset, dv_offset, operands };
 
   struct Params {
