@@ -7,7 +7,13 @@ from typing import Any
 import torch
 
 from megatron_kernels.checks.cases import Case
-from megatron_kernels.checks.workloads import EPS, EXPERTS_A_TOKEN, QUERIES_PER_GROUP, Inputs
+from megatron_kernels.checks.workloads import (
+    EPS,
+    EXPERTS_A_TOKEN,
+    QUERIES_PER_GROUP,
+    Inputs,
+    owners_of,
+)
 
 Forward = Callable[[], Any]
 
@@ -33,7 +39,7 @@ def _permute(core: Any, inputs: Inputs) -> Forward:
 def _unpermute(core: Any, inputs: Inputs) -> Forward:
     """Returns core's sum with no probabilities, which its dispatchers apply in the experts."""
     inputs["probs"] = torch.ones_like(inputs["probs"])
-    x, owners = inputs["x"], inputs["owners"]
+    x, owners = inputs["x"], owners_of(inputs["places"])
     return lambda: core.unpermute(x, owners, (len(x) // EXPERTS_A_TOKEN, x.shape[1]))
 
 

@@ -371,6 +371,13 @@ def _permute() -> Workload:
     return Workload("permute", "permute", inputs, fused, eager, (1 + EXPERTS_A_TOKEN,) * 2)
 
 
+def owners_of(places: Tensor) -> Tensor:
+    """Returns the token of each row."""
+    rows = places[..., -EXPERTS_A_TOKEN:].flatten().long()
+    tokens = torch.arange(len(rows), device=rows.device) // EXPERTS_A_TOKEN
+    return torch.empty_like(rows).scatter_(0, rows, tokens)
+
+
 def _unpermute() -> Workload:
     """Returns the workload of the weighted sum, whose case shape is that of the tokens."""
 
@@ -381,15 +388,15 @@ def _unpermute() -> Workload:
         rows = owners.argsort(stable=True).view(*make.shape[:-1], EXPERTS_A_TOKEN)
         places = F.pad(F.pad(rows, (1, 0), value=len(owners)), (1, 0), value=EXPERTS_A_TOKEN).int()
         x = make.normal((len(owners), make.shape[-1]), make.dtypes.x).requires_grad_()
-        return {"x": x, "probs": _probs(make, len(x)), "places": places, "owners": owners}
+        return {"x": x, "probs": _probs(make, len(x)), "places": places}
 
-    def fused(_: Dtypes, x: Tensor, probs: Tensor, places: Tensor, owners: Tensor) -> Tensor:
+    def fused(_: Dtypes, x: Tensor, probs: Tensor, places: Tensor) -> Tensor:
         return mk.unpermute_tokens(x, places, probs)
 
-    def eager(_: Drop, x: Tensor, probs: Tensor, places: Tensor, owners: Tensor) -> Tensor:
+    def eager(_: Drop, x: Tensor, probs: Tensor, places: Tensor) -> Tensor:
         weighted, shape = x * probs[:, None], (*places.shape[:-1], x.shape[1])
         zeros = weighted.new_zeros(shape).flatten(0, -2)
-        return zeros.index_add(0, owners, weighted).to(x.dtype).view(shape)
+        return zeros.index_add(0, owners_of(places), weighted).to(x.dtype).view(shape)
 
     passes = (1 + EXPERTS_A_TOKEN, 1 + 2 * EXPERTS_A_TOKEN)
     return Workload("unpermute", "permute", inputs, fused, eager, passes)

@@ -16,6 +16,7 @@ from megatron_kernels.runtime.arguments import (
     check_like,
     check_range,
     check_rows,
+    check_storage,
     check_tensor,
     empty_like,
     in_working_dtype,
@@ -44,6 +45,8 @@ def permute_tokens(
     if probs is not None:
         _check_routing("probs", probs, x)
         check_like("probs", probs, routing_map.shape)
+        if not torch.compiler.is_compiling():  # torch reads them, and no op of ours
+            check_storage("probs", probs)
     places, sources = list_places(routing_map, rows)
     if probs is not None:  # an unfilled row's source is one past the end
         probs = F.pad(probs.flatten(), (0, 1)).gather(0, sources)

@@ -83,7 +83,8 @@ class SplitQkvForward(NamedTuple):
                 f"queries_per_group + 2, which is {queries + 2}"
             )
         check_like("cos", self.cos, self.cos.shape, working_dtype(qkv.dtype))
-        Rotary(qkv[..., : self.features], self.cos, self.sin, False).check("a head of qkv")
+        head = qkv.new_empty(()).expand(self.shapes[1])
+        Rotary(head, self.cos, self.sin, False).check("a head of qkv")
         if (self.q_weight is None) != (self.k_weight is None):
             raise ValueError("q_weight and k_weight must both be given, or neither")
         check_like("q_weight", self.q_weight, (self.features,))
@@ -176,7 +177,7 @@ class SplitQkvBackward(NamedTuple):
         return (*self.dk.shape[:-1], (self.queries_per_group + 2) * self.dk.shape[-1])
 
     def forward(self) -> SplitQkvForward:
-        qkv = self.dk[..., :1].expand(self.qkv_shape) if self.qkv is None else self.qkv
+        qkv = self.dk.new_empty(()).expand(self.qkv_shape) if self.qkv is None else self.qkv
         options = (self.queries_per_group, self.eps, self.zero_centered)
         return SplitQkvForward(qkv, self.q_weight, self.k_weight, self.cos, self.sin, *options)
 

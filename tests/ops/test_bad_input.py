@@ -111,7 +111,8 @@ def test_a_tensor_freed_before_backward_raises(device, name):
         """Frees one of the tensors that backward reads, and returns how many there are."""
         outputs = drawn.forward(drawn.workload.inputs(drawn.maker(device)))
         grads = [torch.ones_like(y) for y in outputs]
-        read = [*grads, *(t for t in outputs[0].grad_fn.saved_tensors if t is not None)]
+        ours = [g for g, y in zip(grads, outputs, strict=True) if y.grad_fn is outputs[0].grad_fn]
+        read = [*ours, *(t for t in outputs[0].grad_fn.saved_tensors if t is not None)]
         read = [t for t in read if t.numel()]
         if freeing is not None:
             free(read[freeing])
