@@ -4,7 +4,7 @@
 a kernel, so a new routing neither waits nor compiles.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -81,7 +81,7 @@ class ListPlaces(NamedTuple):
 
     def check(self) -> None:
         check_like("routing_map", self.routing_map, self.routing_map.shape, torch.bool)
-        check_range("rows", self.rows, 0, _MOST_ROWS)
+        check_range("rows", cast(int, self.rows), 0, _MOST_ROWS)
         check_range("the size of routing_map", self.routing_map.numel(), 0, _MOST_ROWS)
 
     def outputs(self) -> tuple[Tensor, Tensor]:
