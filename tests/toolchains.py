@@ -10,6 +10,7 @@ from megatron_kernels.backends import get_backend, host
 from megatron_kernels.errors import BuildError
 
 _COMPILERS = {"nvcc": ("cuda", "sm_90"), "hip": ("hip", "gfx90a"), "sycl": ("sycl-cpu", "cpu")}
+_PACKAGES = {"core": "megatron", "te": "transformer_engine", "apex": "apex"}
 _PROGRAMS = {"mpich": "mpich/bin/mpiexec", "ocloc": "ocloc/bin/ocloc"}
 
 
@@ -24,9 +25,9 @@ def require(name: str) -> Path:
 
 
 def _find(name: str) -> Path | None:
-    if name == "core":
+    if name in _PACKAGES:
         folder = settings.toolchains_folder() / name
-        return folder if (folder / "megatron").is_dir() else None
+        return folder if (folder / _PACKAGES[name]).is_dir() else None
     if name in _PROGRAMS:
         return host.first_program([settings.toolchains_folder() / _PROGRAMS[name]])
     backend_name, arch = _COMPILERS[name]

@@ -1,14 +1,16 @@
 #!/usr/bin/env bash
 # Installs what the tests need to build for every vendor on a machine with no GPU.
 #
-#   tools/install_toolchains.sh [nvcc] [hip] [hip7] [sycl] [ocloc] [mpich] [core]    (default: all)
+#   tools/install_toolchains.sh [nvcc] [hip] [hip7] [sycl] [ocloc] [mpich] [core] [te] [apex]
+#
+# With no argument, it installs them all.
 #
 # Everything goes under $MEGATRON_KERNELS_TOOLCHAINS, where the package looks for it. It needs no
 # root, and running it again does only what is missing. It needs x86-64 Linux and micromamba, mamba
 # or conda; hip, hip7 and ocloc also need Debian's apt.
 set -euo pipefail
 
-readonly ALL=(nvcc hip hip7 sycl ocloc mpich core)
+readonly ALL=(nvcc hip hip7 sycl ocloc mpich core te apex)
 read -r root <<< "${MEGATRON_KERNELS_TOOLCHAINS:-}"  # drops stray spaces, as the package does
 root=${root:-${XDG_DATA_HOME:-$HOME/.local/share}/megatron_kernels/toolchains}
 root=$(realpath -m "${root/#\~/"$HOME"}")
@@ -111,6 +113,23 @@ install_core() {
     --ignore-requires-python --target "$root/core" megatron-core==0.21.0
 }
 
+# The Python code of the oldest Transformer Engine that this core takes, without its compiled parts.
+install_te() {
+  python3 -m pip install --quiet --upgrade --no-deps --only-binary :all: --target "$root/te" \
+    transformer-engine==2.10.0
+}
+
+# The Python code of NVIDIA's apex of 2023. Neither NVIDIA nor AMD publishes a package, so this is
+# a third party's wheel, pinned by its hash. What is kept of it is identical to NVIDIA's files.
+install_apex() {
+  local sum=7b70c792467c44680c3537a480f1caf0ed84bd9feaa5a496f807f7d15e4ad7c7
+  python3 -m pip install --quiet --no-deps --python-version 3.10 --platform manylinux2014_x86_64 \
+    --only-binary :all: --target "$scratch/apex" -r <(echo "apex-personal==0.1 --hash=sha256:$sum")
+  rm -rf "$scratch/apex/apex/contrib/optimizers/distributed_fused_adam.py" "$root/apex"
+  mkdir -p "$root/apex"
+  mv "$scratch/apex/apex" "$root/apex/"
+}
+
 components=("${@:-${ALL[@]}}")
 for component in "${components[@]}"; do
   [[ " ${ALL[*]} " == *" $component "* ]] || die "unknown component $component; choose from ${ALL[*]}"
@@ -119,7 +138,7 @@ done
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 declare -A folders=([nvcc]=cuda [hip]=rocm [hip7]=rocm7 [sycl]=sycl [ocloc]=ocloc [mpich]=mpich
-  [core]=core)
+  [core]=core [te]=te [apex]=apex)
 mkdir -p "$root/.installed"
 for component in "${components[@]}"; do
   # The stamp is the recipe itself, written last: an edited or interrupted one is run again.

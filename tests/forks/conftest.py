@@ -1,6 +1,8 @@
 import functools
 
 import pytest
+import toolchains
+from forks.megatron_lm import MegatronLM
 from forks.mocking import mock_fork
 from forks.training import Fork
 
@@ -30,6 +32,17 @@ def fork(tmp_path_factory, pytestconfig):
         worker = getattr(pytestconfig, "workerinput", {}).get("workerid", "")
         copy = pytestconfig.cache.mkdir(f"forks{worker}") / owner
         return Fork(source, copy, tmp_path_factory.mktemp(owner))
+
+    return prepare
+
+
+@pytest.fixture(scope="session")
+def lm(tmp_path_factory):
+    @functools.cache
+    def prepare(name):
+        source = toolchains.require("core") if name == "package" else checkout(name)
+        scratch = tmp_path_factory.mktemp("lm")
+        return MegatronLM(source, scratch / "copy", scratch)
 
     return prepare
 

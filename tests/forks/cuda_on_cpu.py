@@ -19,7 +19,10 @@ _FACTORIES = ("tensor", "zeros", "ones", "empty", "full", "rand", "randn", "aran
 
 def _asked_by_megatron():
     name = sys._getframe(2).f_globals.get("__name__", "")
-    return name.startswith("megatron.") or name == "__main__"
+    return (
+        name.startswith(("megatron.", "transformer_engine.", "apex.optimizers"))
+        or name == "__main__"
+    )
 
 
 def _on_cpu(function):
@@ -48,8 +51,9 @@ _ANSWERS = {
         for top in ("", "max_")
         for kind in ("allocated", "reserved")
     },
-    **dict.fromkeys(("Stream", "Event", "current_stream", "default_stream"), MagicMock()),
+    **dict.fromkeys(("Stream", "Event", "current_stream", "default_stream", "nvtx"), MagicMock()),
     **{f"{kind}Tensor": getattr(torch, f"{kind}Tensor") for kind in ("Half", "BFloat16", "Float")},
+    "IntTensor": torch.IntTensor,
     "mem_get_info": lambda *_: (2**36, 2**36),
     "is_available": lambda: True,
     "is_current_stream_capturing": lambda: False,
@@ -58,7 +62,7 @@ _ANSWERS = {
     "get_device_properties": lambda *_: types.SimpleNamespace(major=9, minor=0, total_memory=2**36),
     "get_device_name": lambda *_: "CPU",
     "get_device_capability": lambda *_: (9, 0),
-    "stream": lambda *_: contextlib.nullcontext(),
+    **dict.fromkeys(("stream", "device"), lambda *_: contextlib.nullcontext()),
     "manual_seed": torch.manual_seed,
     "get_rng_state": lambda *_, **__: torch.get_rng_state(),
     "set_rng_state": lambda state, *_: torch.set_rng_state(state),
@@ -79,7 +83,7 @@ def _name_types():
 def _mock_triton():
     """Megatron-LM imports it unconditionally, and a torch for CPUs comes without it."""
     if not importlib.util.find_spec("triton"):
-        for name in ("triton", "triton.language"):
+        for name in ("triton", "triton.language", "triton.language.standard"):
             spec = importlib.machinery.ModuleSpec(name, None)
             sys.modules[name] = MagicMock(__spec__=spec, __version__="3.5.0")
 
@@ -107,12 +111,37 @@ def _redirect_torch():
     torch.random.fork_rng = lambda *_, **__: fork_rng([])
 
 
+@functools.cache
+def _redirect_transformer_engine():
+    """Imports its real Python code, over the extension in `compiled/`."""
+    os.environ["NVTE_PROJECT_BUILDING"] = "1"  # with which it opens no CUDA library
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that it has no extension
+        common = importlib.import_module("transformer_engine.common")
+    common.load_framework_extension = lambda _: None
+    sys.modules["transformer_engine.pytorch.onnx_extensions"] = MagicMock()
+    torch.Tensor.is_cuda = property(
+        lambda _: sys._getframe(1).f_globals["__name__"].startswith("transformer_engine.")
+    )
+    basic = importlib.import_module("transformer_engine.pytorch.ops.basic")
+    for norm in (basic.layer_norm, basic.rmsnorm):
+        norm.canonicalize_device = lambda _: torch.device("cpu")
+
+
 def redirect():
     _redirect_torch()
+    if importlib.util.find_spec("transformer_engine"):
+        _redirect_transformer_engine()
     from megatron.core.models.common.embeddings import rotary_pos_embedding
     from megatron.core.tensor_parallel import random
 
     on_cpu = {"device": lambda *_: torch.device("cpu")}
     rotary_pos_embedding.torch = types.SimpleNamespace(**vars(torch) | on_cpu)
+    if "--use-megatron-fsdp" in sys.argv:
+        adapter = importlib.import_module("megatron.core.distributed.fsdp.mcore_fsdp_adapter")
+        adapter.torch = sys.modules[adapter.MegatronFSDP.__module__].torch = (
+            rotary_pos_embedding.torch
+        )
+        adapter.DeviceMesh.from_group = _on_cpu(adapter.DeviceMesh.from_group)
     random._get_cuda_rng_state = lambda *_, **__: torch.get_rng_state()
     random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)

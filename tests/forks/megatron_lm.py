@@ -38,20 +38,34 @@ class MegatronLM:
                 (copy / "megatron").symlink_to(source / "megatron")
         if not (source / "pretrain_gpt.py").is_file():
             shutil.copy(_HERE / "pretrain_tiny.py", copy / "pretrain_gpt.py")
-        for script in ("observed", "cuda_on_cpu", "planting", "mock_transformer_engine"):
+        for script in ("observed", "cuda_on_cpu", "planting"):
             shutil.copy(_HERE / f"{script}.py", copy)
 
     def train(
-        self, arguments="", *, options="", command="run", steps=6, ranks=1, status=0, **environment
+        self,
+        arguments="",
+        *,
+        options="",
+        command="run",
+        steps=6,
+        ranks=1,
+        status=0,
+        beside=(),
+        **environment,
     ):
-        """With `command=None`, only the patches are applied without which it cannot start."""
+        """With `command=None`, only the patches are applied without which it cannot start.
+
+        `beside` lists folders with more packages, such as apex.
+        """
         if ON_GPU and ranks > torch.cuda.device_count():
             pytest.skip(f"needs {ranks} GPUs")
         folder = Path(tempfile.mkdtemp(dir=self.scratch))
         words = launching.launcher("forked" if ranks > 1 else None, ranks)
         if command is None:
             command, options = "run", f"--disable={_all_but_the_build()}"
-            arguments = f"{BY_ITSELF} {arguments}"
+            arguments = arguments if beside else f"{BY_ITSELF} {arguments}"
+        if beside:
+            environment["PYTHONPATH"] = ":".join(map(str, (launching.ROOT, *beside)))
         words += ["megatron_kernels", command, *options.split(), "observed.py", *MODEL.split()]
         words += [*Workspace(self.folder).data_arguments, f"--train-iters={steps}"]
         words += ["--max-position-embeddings=64", *arguments.split()]
@@ -60,8 +74,8 @@ class MegatronLM:
             OBSERVED_SCRIPT="pretrain_gpt.py",
             OBSERVED_PRETEND="",
             OBSERVED_FOLDER=folder,
-            CUDA_DEVICE_MAX_CONNECTIONS=1,
-            **{"MEGATRON_KERNELS_BACKEND": COMPILED, **environment},
+            **{"MEGATRON_KERNELS_BACKEND": COMPILED, "CUDA_DEVICE_MAX_CONNECTIONS": 1}
+            | environment,
         )
         done = launching.finish(launching.start(words, variables, self.folder), timeout=1200)
         assert done.returncode == status, f"{done.stdout[-3000:]}\n{done.stderr[-6000:]}"

@@ -150,18 +150,9 @@ def do_without_gpu():
         redirect_cuda()
 
 
-def keep_mock_data_in_the_vocabulary():
-    """In older forks of Megatron-LM, made-up documents count to 4096 in any vocabulary."""
-    if Path("megatron/training").is_dir():
-        data = importlib.import_module("megatron.core.datasets.gpt_dataset").MockGPTLowLevelDataset
-        document = data.__getitem__
-        data.__getitem__ = lambda self, index: document(self, index) % 128
-
-
 if __name__ == "__main__":
     if accelerator_type() == "cpu":  # torch.cuda may already be pretending, under `verify`
         do_without_gpu()
-    keep_mock_data_in_the_vocabulary()
     if kind := os.environ["OBSERVED_PRETEND"]:
         pretend(kind)
     if error := os.environ.pop("OBSERVED_PLANT", ""):

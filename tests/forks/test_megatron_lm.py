@@ -4,11 +4,8 @@ import functools
 import json
 
 import pytest
-import toolchains
 import torch
-from distributed import launching
-from forks.conftest import checkout
-from forks.megatron_lm import FASTEST, LLAMA, MegatronLM
+from forks.megatron_lm import FASTEST, LLAMA
 from forks.training import assert_follows
 
 pytestmark = pytest.mark.toolchain
@@ -19,17 +16,6 @@ TENSOR = "--tensor-model-parallel-size=2"
 PIPELINE = "--pipeline-model-parallel-size=2"
 SHARDED = "--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather"
 LLAMA_KERNELS = {"norm_backward", "activation_backward", "dropout_add_forward", "rotary"}
-
-
-@pytest.fixture(scope="session")
-def lm(tmp_path_factory):
-    @functools.cache
-    def prepare(name):
-        source = toolchains.require("core") if name == "package" else checkout(name)
-        scratch = tmp_path_factory.mktemp("lm")
-        return MegatronLM(source, scratch / "copy", scratch)
-
-    return prepare
 
 
 @everywhere
@@ -167,35 +153,6 @@ def test_the_layer_spec_is_taken_by_name(lm, source):
     assert "sdpa" in ours.summary("fused")
     assert ours.ranks[0]["unchecked"] == []
     assert ours.kernels >= LLAMA_KERNELS
-
-
-def test_transformer_engines_modules_are_left_alone_and_named(lm):
-    spec = "--spec mock_transformer_engine layer_spec"
-    ours = lm("package").train(spec)
-    assert ours.summary("others") == ["Transformer Engine runs the attention"]
-    assert "softmax_forward" not in ours.kernels
-    refused = lm("package").train(spec, options="--attention=sdpa", status=2)
-    assert "the attention is Transformer Engine's" in " ".join(refused.errors.split())
-
-
-@everywhere
-def test_an_apex_without_its_extensions_does_not_stop_a_llama(lm, source, tmp_path):
-    unbuilt = "class {}:\n    def __init__(self, *_, **__): raise RuntimeError('not built')\n"
-    norms = ("FusedLayerNorm", "FusedLayerNormAffineFunction")
-    files = {
-        "__init__.py": "from . import optimizers, normalization, multi_tensor_apply",
-        "optimizers.py": "".join(map(unbuilt.format, ("FusedAdam", "FusedSGD"))),
-        "multi_tensor_apply.py": "multi_tensor_applier = None",
-        "normalization/__init__.py": "from .fused_layer_norm import *",
-        "normalization/fused_layer_norm.py": "".join(map(unbuilt.format, norms)),
-    }
-    for name, text in files.items():
-        (tmp_path / "apex" / name).parent.mkdir(exist_ok=True)
-        (tmp_path / "apex" / name).write_text(text)
-    model = f"{LLAMA} --use-distributed-optimizer"
-    ours = lm(source).train(model, PYTHONPATH=f"{launching.ROOT}:{tmp_path}")
-    assert "apex" in ours.summary("fixes")
-    assert_follows(ours, lm(source).train(model, command=None), "fp32")
 
 
 @pytest.mark.fork
