@@ -44,8 +44,8 @@ def forward_step(batches, model):
 if __name__ == "__main__":
     datasets.is_distributed = True
     args = parse_and_validate_args()
-    config = argument_utils.pretrain_cfg_container_from_args(
-        args, argument_utils.gpt_config_from_args(args)
-    )
+    kind = "hybrid" if args.hybrid_layer_pattern else "gpt"
+    model = getattr(argument_utils, f"{kind}_config_from_args")(args)
+    config = argument_utils.pretrain_cfg_container_from_args(args, model)
     global_vars.set_run_config(config)
     pretrain(config, datasets, ModelType.encoder_or_decoder, forward_step)

@@ -1,5 +1,6 @@
 """The elementwise functions that megatron-core calls by name, whatever the spec, on our kernels."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType
@@ -12,12 +13,16 @@ from megatron_kernels.megatron.fused import elementwise
 from megatron_kernels.megatron.fused.elementwise import DROPOUT_ADD, INFERENCE, TRAINING
 from megatron_kernels.megatron.patching import Fusion, Job, Plan, Session
 
+_ENGINES_ACTIVATIONS = ("use_te_activation_func", "use_transformer_engine_op_fuser")
+
 
 def _swiglu(
     session: Session, theirs: Any, input: Tensor, bias: Any, *options: Any, **named: Any
 ) -> Tensor:
     if any(options) or any(named.values()):
         session.decline("swiglu", "its input is clamped, or stored in fp8 or on the CPU")
+    elif bias is None and getattr(sys.modules[theirs.__module__], "_use_te_swiglu", False):
+        session.decline("swiglu", "USE_TE_SWIGLU=1 gives it to Transformer Engine")  # in ROCm's
     elif session.holds("swiglu"):
         return session.run("swiglu", mk.swiglu, input, bias)
     return theirs(input, bias, *options, **named)
@@ -43,7 +48,7 @@ def _unfused_activation(gated: bool, job: Job) -> str | None:
     if job.option("swiglu") != gated:
         return None
     no_bias = None if gated or job.option("add_bias_linear") else "--disable-bias-linear"
-    others = job.given("use_te_activation_func", "squared_relu", "quick_geglu")
+    others = job.given(*_ENGINES_ACTIVATIONS, "squared_relu", "quick_geglu")
     return (
         others or no_bias or job.switched_off("bias_swiglu_fusion" if gated else "bias_gelu_fusion")
     )

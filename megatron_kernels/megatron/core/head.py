@@ -1,17 +1,24 @@
-"""The output layer and the loss of megatron-core's GPTModel, without the logits of all tokens."""
+"""The output layer and the loss of core's language models, without the logits of all tokens."""
 
+import ast
+import importlib
 import inspect
 import sys
+import textwrap
 from types import ModuleType
 from typing import Any
 
+from torch import Tensor
+
 import megatron_kernels as mk
 from megatron_kernels import torch_private
-from megatron_kernels.megatron.core.loss import FUSED_FUNCTION
-from megatron_kernels.megatron.patching import Fusion, Plan, Session, plain
+from megatron_kernels.megatron.core.loss import FUSED_FUNCTION, UnmadeLogits
+from megatron_kernels.megatron.fused.loss import our_smoothing
+from megatron_kernels.megatron.patching import Fusion, Plan, Session, guards, plain
 
 NAME = "linear-cross-entropy"
 _GPT = "megatron.core.models.gpt.gpt_model"
+_HYBRID = "megatron.core.models.hybrid.hybrid_model"
 _BASE = "megatron.core.models.common.language_module.language_module"
 _LAYERS = "megatron.core.tensor_parallel.layers"
 _BASE_METHODS = ("compute_language_model_loss", "_scale_logits")
@@ -22,42 +29,66 @@ _NEEDS_LOGITS = (
     "defer_embedding_wgrad_compute",
     "config_logger_dir",
     "batch_invariant_mode",
+    "batch_invariant_tp_shards",
+    "liger_fused_linear_cross_entropy",
 )
 _LOSSES = ("vocab_parallel_cross_entropy", "unfused_cross_entropy", FUSED_FUNCTION)
+_ENGINES_LOSSES = ("te_parallel_cross_entropy", "vocab_parallel_logsumexp")
 _SPECIAL_CALLS = ("inference_context", "runtime_gather_output", "output_processor")
+_CAP = "final_logit_softcapping"  # OpenEuroLLM's; other configs have it for other code
 
 
 def _postprocess(session: Session, theirs: Any, self: Any, *args: Any, **given: Any) -> Any:
-    is_for_loss = not args and given.get("labels") is not None and self.post_process
-    if (
-        not is_for_loss
-        or any(map(given.get, _SPECIAL_CALLS))
-        or not _may_skip_logits(session, self)
-    ):
+    if args or not _may_skip_logits(session, self, given):
         return theirs(self, *args, **given)
-    layer, x = self.output_layer, given["hidden_states"]
+    cap = getattr(self.config, _CAP) if _CAP in inspect.unwrap(theirs).__code__.co_names else None
+    return _losses(session, self, given["hidden_states"], given["labels"], cap)
+
+
+def _hybrids_forward(session: Session, theirs: Any, self: Any, *args: Any, **given: Any) -> Any:
+    def losses(hidden_states: Tensor, labels: Tensor, **_: Any) -> Tensor:
+        return _losses(session, self, hidden_states, labels)
+
+    if _may_skip_logits(session, self, given):
+        # Not in the plan: Megatron-LM imports this model for every job, and most never make one.
+        if why := plain.unknown_code(session, NAME, _HYBRID, "HybridModel.forward"):
+            session.decline(NAME, why)
+        else:
+            given["output_processor"] = losses
+    return theirs(self, *args, **given)
+
+
+def _losses(session: Session, model: Any, x: Tensor, labels: Tensor, cap: Any = None) -> Tensor:
+    layer = model.output_layer
     for wait_for_parameters in torch_private.hooks_of(layer):  # as for --overlap-param-gather
         if plain.is_parameter_gather(wait_for_parameters):
             wait_for_parameters(layer, (x,))  # type: ignore[operator]
-    is_shared = self.share_embeddings_and_output_weights
-    weight = self.shared_embedding_or_output_weight() if is_shared else layer.weight
+    is_shared = model.share_embeddings_and_output_weights
+    weight = model.shared_embedding_or_output_weight() if is_shared else layer.weight
     if layer.sequence_parallel:
-        gather = sys.modules[_GPT].gather_from_sequence_parallel_region
+        gather = sys.modules[_LAYERS].gather_from_sequence_parallel_region
         x = gather(x, group=layer.tp_group)  # whose backward sums the gradient
-    losses = session.run(
-        NAME,
-        mk.linear_cross_entropy,
-        x,
-        weight,
-        given["labels"].T.contiguous(),
-        group=layer.tp_group,
-        reduce_hidden_gradient=not layer.sequence_parallel,
-    )
-    return losses.T.contiguous()
+
+    def loss(target: Tensor, label_smoothing: float = 0.0, **options: Any) -> Any:
+        return session.run(
+            NAME,
+            mk.linear_cross_entropy,
+            x,
+            weight,
+            target,
+            label_smoothing=our_smoothing(label_smoothing, len(weight), layer.tp_group),
+            group=layer.tp_group,
+            soft_cap=cap,
+            reduce_hidden_gradient=not layer.sequence_parallel,
+            **options,
+        )
+
+    return model.compute_language_model_loss(labels, UnmadeLogits(loss))
 
 
-def _may_skip_logits(session: Session, model: Any) -> bool:
-    if not session.holds(NAME):
+def _may_skip_logits(session: Session, model: Any, given: dict[str, Any]) -> bool:
+    is_for_loss = given.get("labels") is not None and model.post_process
+    if not is_for_loss or any(map(given.get, _SPECIAL_CALLS)) or not session.holds(NAME):
         return False
     if why := _obstacle(session, model):
         return session.decline(NAME, why)
@@ -101,10 +132,25 @@ def _has_our_loss(session: Session, model: Any) -> bool:
     return where[1] in _LOSSES and session.originals.has(function, *where)
 
 
+def _expect_logits_only_in_losses(method: Any) -> None:
+    """Checks that a method, which is otherwise free, does nothing with `logits` but pass it on."""
+    tree: Any = ast.parse(textwrap.dedent(inspect.getsource(method))).body[0]
+    uses = {node for node in ast.walk(tree) if isinstance(node, ast.Name) and node.id == "logits"}
+    passed = {
+        node.args[0]
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Call) and node.args
+        if ast.unparse(node.func).rpartition(".")[2] in (*_LOSSES, *_ENGINES_LOSSES)
+    }
+    if tree.decorator_list or not uses or not uses <= passed:
+        raise guards.Mismatch(f"{method.__name__} does more with the logits than take their loss")
+
+
 def _plan(plan: Plan, gpt: ModuleType) -> None:
     plan.expect_known(gpt, "GPTModel._postprocess")
-    present = (name for name in _BASE_METHODS if hasattr(gpt.GPTModel, name))
-    plan.expect_known(_BASE, *(f"LanguageModule.{name}" for name in present))
+    _expect_logits_only_in_losses(gpt.LanguageModule.compute_language_model_loss)
+    if hasattr(gpt.GPTModel, "_scale_logits"):
+        plan.expect_known(_BASE, "LanguageModule._scale_logits")
     plan.expect_known(
         _LAYERS,
         "ColumnParallelLinear.forward",
@@ -117,4 +163,9 @@ def _plan(plan: Plan, gpt: ModuleType) -> None:
     plan.forward(gpt.GPTModel, "_postprocess", _postprocess)
 
 
-PATCHES = (Fusion(NAME, _GPT, _plan, insists=True),)
+def _plan_hybrid(plan: Plan, hybrid: ModuleType) -> None:
+    importlib.import_module(_GPT)  # whose plan checks the code that the two models share
+    plan.forward(hybrid.HybridModel, "forward", _hybrids_forward)
+
+
+PATCHES = (Fusion(NAME, _GPT, _plan, insists=True), Fusion(NAME, _HYBRID, _plan_hybrid))

@@ -1,51 +1,40 @@
 """megatron-core's two cross entropies on our kernel."""
 
+import dataclasses
+import inspect
 import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from torch import Tensor
-
 from megatron_kernels.megatron.fused.loss import FUNCTION, NAME, of_logits
 from megatron_kernels.megatron.patching import Fusion, Job, Plan, Session
 
 FUSED_FUNCTION = f"fused_{FUNCTION}"
+_OPTIONS = ("label_smoothing", "return_logsumexp")  # the second is OpenEuroLLM's, for its z-loss
 
 
-def _loss(
-    session: Session,
-    theirs: Callable[..., Tensor],
-    vocab_parallel_logits: Tensor,
-    target: Tensor,
-    label_smoothing: float = 0.0,
-    tp_group: Any = None,
-    batch_invariant_tp_shards: int | None = None,
-) -> Tensor:
-    terms = vocab_parallel_logits, target
-    if batch_invariant_tp_shards:
-        session.decline(NAME, "--batch-invariant-tp-shards")
-        return theirs(*terms, label_smoothing, tp_group, batch_invariant_tp_shards)
-    if not session.holds(NAME):
-        return theirs(*terms, label_smoothing, *([] if tp_group is None else [tp_group]))
-    if tp_group is None:
-        tp_group = sys.modules[theirs.__module__].get_tensor_model_parallel_group()
-    return of_logits(session, *terms, tp_group, label_smoothing)
+@dataclasses.dataclass(frozen=True)
+class UnmadeLogits:
+    """Goes to a model's loss in place of logits, so that its code around that call still runs."""
+
+    loss: Callable[..., Any]  # of the target and of _OPTIONS
 
 
-def _fused_loss(
-    session: Session,
-    theirs: Callable[..., Tensor],
-    vocab_parallel_logits: Tensor,
-    target: Tensor,
-    tp_group: Any,
-    batch_invariant_tp_shards: int | None = None,
-) -> Tensor:
-    terms = vocab_parallel_logits, target, tp_group
-    if batch_invariant_tp_shards:
-        session.decline(NAME, "--batch-invariant-tp-shards")
-        return theirs(*terms, batch_invariant_tp_shards)
-    return of_logits(session, *terms) if session.holds(NAME) else theirs(*terms)
+def _loss(session: Session, theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    given = inspect.signature(theirs).bind(*args, **kwargs).arguments  # forks order them otherwise
+    logits, target = given.pop("vocab_parallel_logits"), given.pop("target")
+    group = given.pop("tp_group", None)
+    options = {name: value for name, value in given.items() if value}
+    if others := sorted(options.keys() - _OPTIONS):
+        session.decline(NAME, f"--{others[0].replace('_', '-')}")
+    elif isinstance(logits, UnmadeLogits):
+        return logits.loss(target, **options)
+    elif session.holds(NAME):
+        if group is None:
+            group = sys.modules["megatron.core.parallel_state"].get_tensor_model_parallel_group()
+        return of_logits(session, logits, target, group, **options)
+    return theirs(*args, **kwargs)
 
 
 def _plan(plan: Plan, module: ModuleType) -> None:
@@ -60,7 +49,7 @@ def _plan_fused(plan: Plan, module: ModuleType) -> None:
     helpers = (f"calculate_{step}" for step in steps)
     plan.expect_known(module, FUSED_FUNCTION, "_VocabParallelCrossEntropy", *helpers)
     plan.expect_known(module.VocabParallelCrossEntropy.__module__, "VocabParallelCrossEntropy")
-    plan.forward(module, FUSED_FUNCTION, _fused_loss)
+    plan.forward(module, FUSED_FUNCTION, _loss)
 
 
 def _other_loss(job: Job) -> str | None:

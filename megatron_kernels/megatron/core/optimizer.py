@@ -15,11 +15,16 @@ _LARGEST = 2**31 - 1  # elements; up to torch 2.8, the fused kernel overruns a l
 
 
 class FusedSteps:
-    """Makes torch's Adam fused during each step only, so that checkpoints are unchanged."""
+    """Makes torch's Adam fused during each step only, so that checkpoints are unchanged.
+
+    The fused kernel wants the step counts on the GPU, and core wants them on the host. Both count,
+    since a copy from one to the other would wait for the GPU.
+    """
 
     def __init__(self, session: Session, optimizer: torch.optim.Optimizer) -> None:
         self._session = session
-        self._changed: list[tuple[dict[str, Any], Any]] = []  # each group, with its own `fused`
+        # Each group, with its own `fused`, and its weights' step counts.
+        self._changed: list[tuple[dict[str, Any], Any, dict[torch.Tensor, float]]] = []
         optimizer.register_step_pre_hook(self._before)
         optimizer.register_step_post_hook(self._after)
 
@@ -27,14 +32,22 @@ class FusedSteps:
         for group in optimizer.param_groups:
             if _can_be_fused(optimizer, group):
                 self._session.use(NAME)
-                self._changed.append((group, group.get("fused")))
+                state = optimizer.state
+                counts = {p: float(state[p]["step"]) for p in group["params"] if state.get(p)}
+                self._changed.append((group, group.get("fused"), counts))
                 group["fused"] = True
-                _move_step_counts(optimizer, group, group["params"][0].device)
+                for count in set(counts.values()):  # of which there is usually one
+                    weights = [p for p in counts if counts[p] == count]
+                    steps = weights[0].new_full((len(weights),), count, dtype=torch.float32)
+                    for weight, step in zip(weights, steps.unbind(), strict=True):
+                        state[weight]["step"] = step
 
     def _after(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         while self._changed:
-            group, group["fused"] = self._changed.pop()
-            _move_step_counts(optimizer, group, torch.device("cpu"))
+            group, group["fused"], counts = self._changed.pop()
+            for weight in filter(optimizer.state.get, group["params"]):
+                count = counts.get(weight, 0.0) + (weight.grad is not None)
+                optimizer.state[weight]["step"] = torch.tensor(count, device="cpu")
 
 
 def _can_be_fused(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> bool:
@@ -55,20 +68,6 @@ def _is_contiguous(weight: torch.Tensor, state: dict[str, Any]) -> bool:
     """
     tensors = (weight, weight.grad, *state.values())
     return all(each.is_contiguous() for each in tensors if isinstance(each, torch.Tensor))
-
-
-def _move_step_counts(
-    optimizer: torch.optim.Optimizer, group: dict[str, Any], device: torch.device
-) -> None:
-    """Moves a group's step counts to `device`.
-
-    The fused kernel wants them on the GPU, and core wants them on the host.
-    """
-    states = [state for p in group["params"] if "step" in (state := optimizer.state.get(p, {}))]
-    if states:
-        counts = torch.stack([state["step"] for state in states]).to(device)
-        for state, count in zip(states, counts, strict=True):
-            state["step"] = count.clone() if device.type == "cpu" else count
 
 
 def _initialize(session: Session, theirs: Any, self: Any, *args: Any, **kwargs: Any) -> None:

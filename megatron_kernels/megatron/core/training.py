@@ -10,10 +10,12 @@ from typing import Any
 
 from megatron_kernels.errors import SettingError
 from megatron_kernels.megatron.environment import launch
-from megatron_kernels.megatron.patching import Patch, Plan
+from megatron_kernels.megatron.patching import Patch, Plan, importing
 from megatron_kernels.megatron.startup import summary
 
 _ARGUMENTS, _INITIALIZE = "megatron.training.arguments", "megatron.training.initialize"
+_SUMS = "fused_weight_gradient_mlp_cuda"
+_FSDPS = ("use_megatron_fsdp", "use_torch_fsdp2")
 
 
 def _has_transformer_engine() -> bool:
@@ -31,7 +33,7 @@ def _parse_args(theirs: Callable[..., Any], provider: Any = None, *args: Any, **
     def with_defaults(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         if not _has_transformer_engine():
             parser.set_defaults(transformer_impl="local", apply_rope_fusion=False)
-        if "fused_weight_gradient_mlp_cuda" not in sys.modules:
+        if _SUMS not in sys.modules:
             parser.set_defaults(gradient_accumulation_fusion=False)
         return provider(parser) if provider else parser
 
@@ -41,6 +43,9 @@ def _parse_args(theirs: Callable[..., Any], provider: Any = None, *args: Any, **
             f"--transformer-impl {parsed.transformer_impl} needs Transformer Engine, which cannot "
             "be imported. Leave that option out to train on these kernels"
         )
+    if importing.is_supplied(_SUMS) and any(map(vars(parsed).get, _FSDPS)):
+        # Core then sums without that extension, in a way that needs Transformer Engine or fails.
+        parsed.gradient_accumulation_fusion = False
     return parsed
 
 

@@ -32,6 +32,9 @@ def multi_tensor_applier(op: Callable[..., Any], flag: torch.Tensor, *args: Any)
     return op(_CHUNK, flag, *args)
 
 
+vars(multi_tensor_applier)["available"] = True  # which the rest of a real apex reads on import
+
+
 @torch.no_grad()
 def multi_tensor_l2norm(
     chunk: int, flag: torch.Tensor, lists: Sequence[Tensors], per_tensor: bool = False
@@ -222,6 +225,12 @@ def _amp_c(_: Session) -> Mapping[str, object]:
     if not importing.is_supplied("apex") and "apex" in sys.modules:
         _tell_deepspeed()
     return _AMP_C
+
+
+def forget_stand_ins() -> None:
+    """Makes a real apex import its norms' extension again, which it would keep from a first run."""
+    if norms := sys.modules.get("apex.normalization.fused_layer_norm"):
+        vars(norms)["fused_layer_norm_cuda"] = None
 
 
 PATCHES: tuple[Patch | StandIn, ...] = (

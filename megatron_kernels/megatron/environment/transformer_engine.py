@@ -1,5 +1,9 @@
 """What Transformer Engine runs in a model. Its modules are always left alone."""
 
+import os
+import sys
+from argparse import Namespace
+
 import torch
 
 from megatron_kernels.megatron.patching import Job
@@ -15,4 +19,21 @@ def is_its(module: torch.nn.Module) -> bool:
 def share_of_the_work(job: Job) -> str | None:
     classes = " ".join({type(module).__name__ for module in job.modules if is_its(module)})
     roles = [role for role, word in _ROLES.items() if word in classes]
+    adam = getattr(sys.modules.get("megatron.core.optimizer"), "Adam", object)
+    if job.option("optimizer") == "adam" and adam.__module__.startswith("transformer_engine"):
+        roles.append("optimizer")
     return f"{NAME} runs the {', '.join(roles)}" if roles else None
+
+
+def prepare_run(args: Namespace, in_fp32: bool) -> None:
+    """Lets one more model train in this process, after others. Only one attention takes fp32."""
+    if not (engine := sys.modules.get("transformer_engine.pytorch")):
+        return
+    engine.destroy_ub()  # the buffers of --tp-comm-overlap, which it refuses to make twice
+    engine.fp8.FP8GlobalStateManager.reset()
+    if "attention_backend" in args:
+        for kind in ("FLASH", "FUSED", "UNFUSED"):  # core sets them, and insists on its own values
+            os.environ.pop(f"NVTE_{kind}_ATTN", None)
+        if in_fp32:
+            args.attention_backend = type(args.attention_backend).unfused
+            args.tp_comm_overlap = False

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from megatron_kernels.megatron.environment import transformer_engine
 from megatron_kernels.megatron.patching import forks
 from megatron_kernels.megatron.patching.job import read_deepspeed_config
 
@@ -71,6 +72,7 @@ class Sandbox:
         if given.get("deepspeed") and given.get("deepspeed_config"):
             changes["deepspeed_config"] = self._quiet_config(Path(args.deepspeed_config), in_fp32)
         given.update({name: value for name, value in changes.items() if name in given})
+        transformer_engine.prepare_run(args, in_fp32)
 
     def _quiet_config(self, path: Path, in_fp32: bool) -> str:
         config = read_deepspeed_config(path)

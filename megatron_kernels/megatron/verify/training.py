@@ -16,6 +16,7 @@ from torch import Tensor
 from megatron_kernels import backends, ops
 from megatron_kernels.errors import MegatronKernelsError
 from megatron_kernels.megatron import patching
+from megatron_kernels.megatron.environment import apex
 from megatron_kernels.megatron.fused import sdpa
 from megatron_kernels.megatron.patching import Job, Session, forks, importing
 from megatron_kernels.megatron.startup import arguments
@@ -119,6 +120,7 @@ def forget_fork(script: Path) -> None:
     for name, module in list(sys.modules.items()):
         if name == _SPEC or importing.is_supplied(name) or _is_python_under(roots, name, module):
             del sys.modules[name]
+    apex.forget_stand_ins()
     gc.collect()
 
 
