@@ -16,7 +16,7 @@ import pytest
 import toolchains
 from distributed import launching
 from forks.conftest import checkout
-from forks.megatron_lm import LLAMA
+from forks.megatron_lm import LLAMA, run_script
 from forks.training import GPT_KERNELS, ON_GPU, assert_follows
 
 pytestmark = [
@@ -144,6 +144,12 @@ def test_verify_passes(train, source, packages, ranks, arguments):
         source, packages, arguments, command="verify", options="--json --steps=2", ranks=ranks
     )
     assert_verified(result)
+
+
+def test_neither_package_keeps_anything_from_one_run_of_verify():
+    run_script(
+        "between_runs.py", ":".join(map(str, [toolchains.require("core"), *folders("te apex")]))
+    )
 
 
 @pytest.mark.fork
