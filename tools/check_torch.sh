@@ -17,7 +17,7 @@ trap 'rm -rf "$venv"' EXIT
 env -u CI "$venv/bin/python" -m pytest -n auto -q -p no:cacheprovider \
   -k 'not hip-emulated' \
   tests/ops/test_{torch_integration,torch_private,replay,nn,dropout}.py \
-  tests/forks/test_{attention,seams,apex,fixes,checkpoint_fixes}.py \
+  tests/attention tests/forks/test_{seams,apex,fixes,checkpoint_fixes}.py \
   tests/forks/test_startup_check.py::test_sound_kernels_pass \
   tests/forks/test_miniature.py::test_fp32_gradients_equal_the_unpatched_models \
   tests/forks/test_meddling.py::test_the_summary_names_each_module_that_was_left_alone_once

@@ -8,6 +8,8 @@ those times is the step's floor: a bound, and no timing. tools/time_step.py is t
 import collections
 import dataclasses
 import math
+import sys
+import types
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -18,13 +20,16 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from megatron_kernels.megatron.fused import sdpa
+from megatron_kernels.attention import choice, kernels
+from megatron_kernels.attention.documents import DocumentMask
+from megatron_kernels.distributed import devices
 from megatron_kernels.ops import products
 from megatron_kernels.runtime.launch import Launch
 from megatron_kernels.runtime.operator import call_types
 
 BYTES_A_SECOND = 4.27e12  # of a large copy on an H200
 FLOPS = 788e12  # of a large bf16 matrix product there
+MEMORY = 140 * 2**30  # bytes
 
 _LARGE = 2**16  # elements
 _NO_LAUNCH = {
@@ -121,6 +126,7 @@ class Counter(TorchDispatchMode):
         super().__init__()
         self.tallies: dict[str, Tally] = collections.defaultdict(Tally)
         self.peak_bytes = 0
+        self.largest_square = 0  # the side of the largest tensor whose last two axes are alike
         self._sizes: dict[int, int] = {}  # of the live storages
         self._live_bytes = 0
 
@@ -152,7 +158,10 @@ class Counter(TorchDispatchMode):
         result = _allocate_only(op, args, kwargs) if skips else op(*args, **kwargs)
         outputs = _tensors(result)
         for output in outputs:
-            self._watch(output.untyped_storage())
+            if type(output) is not DocumentMask:  # which has no memory
+                self._watch(output.untyped_storage())
+                if output.dim() > 1 and output.shape[-1] == output.shape[-2]:
+                    self.largest_square = max(self.largest_square, output.shape[-1])
         if launches:
             depth = _tensors(args)[-1].shape[-2] if name in _PRODUCTS else 0
             flops = 2 * outputs[0].numel() * depth if depth else 0
@@ -187,11 +196,10 @@ class _FlashAttention(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(
-        ctx: Any, counter: Counter, causal: bool, q: Tensor, k: Tensor, v: Tensor
-    ) -> Tensor:
+    def forward(ctx: Any, counter: Counter, keys: float, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """`keys` is how many a query sees, on average."""
         context = torch.empty_like(q)
-        ctx.counter, ctx.flops = counter, (2 if causal else 4) * q.numel() * k.shape[-2]
+        ctx.counter, ctx.flops = counter, 4 * q.numel() * keys
         ctx.save_for_backward(q, k, v, context)
         counter.count("sdpa", _bytes((q, k, v, context)), ctx.flops)
         return context
@@ -207,13 +215,24 @@ def use_gpu_kernels(counter: Counter) -> None:
     """Makes attention, dropout and sums of products count as on a GPU, which has other kernels."""
 
     def attention(q: Tensor, k: Tensor, v: Tensor, *_: Any, is_causal: bool, **__: Any) -> Tensor:
-        return _FlashAttention.apply(counter, is_causal, q, k, v)
+        return _FlashAttention.apply(counter, k.shape[-2] / (2 if is_causal else 1), q, k, v)
+
+    def varlen(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, *_: Any, **options: Any) -> Tensor:
+        window, pairs = options["window_size"][0], 0.0
+        for length in bounds.diff().tolist():
+            seen = length if window < 0 else min(length, window + 1)
+            pairs += seen * (length - seen / 2)
+        return _FlashAttention.apply(counter, pairs / len(q), q, k, v)
+
+    def examine(problem: Any) -> kernels.Verdict:
+        is_packed = (problem.documents or problem.windowed) and not problem.masked
+        has_groups = problem.layouts[0][0] != problem.layouts[1][0]
+        return kernels.Verdict(None, has_groups, kernels.VARLEN if is_packed else "FLASH_ATTENTION")
 
     def dropout(x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
         return torch.native_dropout(x, p, True)[0] if training and p else x
 
     F.scaled_dot_product_attention, F.dropout = attention, dropout
     products.multiplies_into_fp32 = lambda device, dtype: True
-    sdpa.examine = lambda problem: sdpa.Verdict(
-        None, problem.layouts[0][0] != problem.layouts[1][0]
-    )
+    choice.examine, devices.memory_bytes = examine, lambda device: MEMORY
+    sys.modules["torch.nn.attention.varlen"] = types.SimpleNamespace(varlen_attn=varlen)

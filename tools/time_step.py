@@ -1,8 +1,8 @@
 """Times a training step of a Megatron checkout, with and without the fused kernels.
 
 With no GPU it counts the step instead, as tools/step_counter.py describes. A step is in bf16.
-The recipes gpt and llama are for deepspeedai's fork and for Megatron-LM, and the others for
-BigScience's. Unfused, gpt needs about 60 GiB. Arguments after `--` go to pretrain_gpt.py.
+The recipes gpt, llama and llama-16k are for deepspeedai's fork and for Megatron-LM, and the others
+for BigScience's. Unfused, gpt needs about 60 GiB. Arguments after `--` go to pretrain_gpt.py.
 """
 
 import argparse
@@ -35,8 +35,9 @@ _TIMEOUT = 3600  # seconds for one run
 # The options of `run`, and the fork's.
 _VARIANTS = {
     "unfused": (["--disable=kernels"], ["--no-masked-softmax-fusion"]),
+    "softmax": (["--attention=softmax"], []),
     "fused": ([], []),
-    "sdpa": (["--attention=sdpa", "--enable=fp32-positions"], []),
+    "linear": (["--enable=linear-cross-entropy"], []),
 }
 _SIZES = ("layers", "hidden", "heads", "sequence", "vocabulary", "micro-batch")
 _LLAMA = (
@@ -54,6 +55,7 @@ _BLOOM = "--position-embedding-type=alibi --embed-layernorm"
 _RECIPES = {
     "gpt": ((24, 1024, 16, 2048, 50304, 4), ""),
     "llama": ((16, 2048, 32, 4096, 128256, 1), _LLAMA),
+    "llama-16k": ((16, 2048, 32, 16384, 128256, 1), _LLAMA),
     "bloom": ((24, 2048, 16, 2048, 131072, 2), _BLOOM),
     "bloom-8k": ((24, 2048, 16, 8192, 131072, 1), _BLOOM),
 }
@@ -209,6 +211,7 @@ def _format(results: dict[str, dict[str, Any]]) -> str:
     if "floor_ms" in runs[0]:
         title = "No GPU: counted and not timed. The floor is at an H200's copy and matrix rates."
         rows = [row("floor, ms", "floor_ms", ".1f"), *kinds, row("GB moved", "gb", ".1f"), *counts]
+        rows.append(row("largest square tensor's side", "largest_square", "d"))
         return f"{title}\n\n{output.table(['', *results], rows)}"
     rows = [
         row("step, ms (median)", "step_ms", ".1f"),
@@ -305,6 +308,7 @@ def count(result: Path) -> None:
             "launches": sum(tally.launches for tally in tallies.values()),
             "our_launches": sum(t.launches for name, t in tallies.items() if "megatron" in name),
             "peak_gib": counter.peak_bytes / 2**30,
+            "largest_square": counter.largest_square,
         }
         result.write_text(json.dumps(figures))
         raise SystemExit

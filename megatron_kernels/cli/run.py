@@ -30,7 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--attention",
         type=str.lower,
         choices=megatron.ATTENTIONS,
-        help="sdpa is torch's fused attention, which stores no scores (default: softmax)",
+        help="auto (the default) takes a fused kernel where one passes its trial, and else our "
+        "softmax; sdpa insists on the first",
     )
     parser.add_argument(
         "--workers",

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import os
 import re
 
 import torch
@@ -23,6 +24,12 @@ _VISIBILITY = (
 def accelerator_type() -> str:
     """Returns `cuda` (ROCm too), `xpu` or `cpu`, without creating a context on any GPU."""
     return next((kind for kind in ("cuda", "xpu") if _device_count(kind)), "cpu")
+
+
+def memory_bytes(device: torch.device) -> int:
+    if device.type == "cpu":
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return int(getattr(torch, device.type).get_device_properties(device).total_memory)
 
 
 def choose_backend(name: str | None) -> tuple[str, str]:

@@ -9,6 +9,7 @@ from megatron_kernels import settings
 from megatron_kernels.errors import MegatronKernelsError, SettingError
 
 from . import bigscience, core, deepspeedai, environment, legacy
+from .fused.loss import LINEAR
 from .patching import Fusion, Options, Patch, Session, StandIn, forks, guards, importing, patches
 from .patching.session import STARTUP_CHECK
 from .startup import summary
@@ -16,7 +17,7 @@ from .startup import summary
 __all__ = ["NAMES", "install"]
 
 ALL_KERNELS = "kernels"  # as a name to disable
-ATTENTIONS = ("softmax", "sdpa")
+ATTENTIONS = ("auto", "softmax", "sdpa")
 
 _ANYWHERE = [*environment.PATCHES, *deepspeedai.CONVERTERS]
 # Patches of one module are applied in this order.
@@ -40,8 +41,8 @@ def install(
 ) -> None:
     """Makes an unmodified Megatron fork use these kernels. Call it before importing `megatron`.
 
-    `attention` is "softmax" or "sdpa". `disable` names patches to leave out ("kernels" is every
-    fused kernel), `enable` those that are off by default, and `trust` those to apply even to code
+    `attention` is as for `run`. `disable` names patches to leave out ("kernels" is every fused
+    kernel), `enable` those that are off by default, and `trust` those to apply even to code
     that has been edited. They add to MEGATRON_KERNELS_DISABLE, _ENABLE and _TRUST, and to earlier
     calls. Each patch is applied when the module that it changes is imported.
     """
@@ -67,8 +68,8 @@ def options_for(
         earlier.enabled | _names(enable, "enable", OPT_IN),
         earlier.trusted | _names(trust, "trust", NAMES),
     )
-    if both := sorted(options.enabled & options.disabled):
-        raise SettingError(f"{both[0]} is both enabled and disabled; leave out one of the two")
+    if both := sorted(options.asked_for & options.disabled):
+        raise SettingError(f"{both[0]} is both asked for and disabled; leave out one of the two")
     return options
 
 
@@ -76,9 +77,11 @@ def start(options: Options) -> Session:
     """Installs a session with just these options, in place of any earlier one."""
     if earlier := installed():
         earlier.close()
-    off = {*options.disabled, *OPT_IN, "sdpa"} - (options.asked_for - options.disabled)
+    off = {*options.disabled, *({*OPT_IN} - options.enabled - {LINEAR})}
     if ALL_KERNELS in off:
         off |= {fusion.name for fusion in FUSIONS if not fusion.is_vendors}
+    if options.attention == "softmax" or (ALL_KERNELS in off and options.attention != "sdpa"):
+        off.add("sdpa")
     session = Session(options, off, start)
     finder, patch_module = importing.Finder(session), partial(_patch_module, session)
     for patch in PATCHES:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from distributed import launching
-from forks.training import COMPILED, MODEL, ON_GPU, Result
+from forks.training import COMPILED, MODEL, ON_GPU, Result, with_softmax
 
 from tools.fork_workspace import Workspace
 
@@ -66,7 +66,8 @@ class MegatronLM:
             arguments = arguments if beside else f"{BY_ITSELF} {arguments}"
         if beside:
             environment["PYTHONPATH"] = ":".join(map(str, (launching.ROOT, *beside)))
-        words += ["megatron_kernels", command, *options.split(), "observed.py", *MODEL.split()]
+        words += ["megatron_kernels", command, *with_softmax(options), "observed.py"]
+        words += MODEL.split()
         words += [*Workspace(self.folder).data_arguments, f"--train-iters={steps}"]
         words += ["--max-position-embeddings=64", *arguments.split()]
         words += [] if ON_GPU else ["--distributed-backend=gloo"]

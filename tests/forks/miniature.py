@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 from distributed import launching
-from forks.training import Result
+from forks.training import Result, with_softmax
 
 from megatron_kernels.megatron.patching import guards
 from megatron_kernels.megatron.patching.fingerprints import fingerprint
@@ -52,7 +52,7 @@ class Miniature:
 
     def words(self, arguments="", options="", script="pretrain_gpt.py"):
         """What follows `run`, `verify` or `build --run`."""
-        return [*options.split(), self.folder / script, *arguments.split()]
+        return [*with_softmax(options), self.folder / script, *arguments.split()]
 
     def train(self, arguments="", options="", ranks=1, script="pretrain_gpt.py", **environment):
         records = Path(tempfile.mkdtemp(dir=self.folder))

@@ -12,14 +12,15 @@ import torch
 
 import megatron_kernels as mk
 from megatron_kernels import megatron
+from megatron_kernels.attention import kernels
 from megatron_kernels.cli.main import main
 from megatron_kernels.megatron.deepspeedai import attention, linear
-from megatron_kernels.megatron.fused import sdpa
 
 FACTOR = 1.03
+_CHECKERS = ("megatron_kernels.checks", "megatron_kernels.attention")
 # Of the fusions that call no op of ours.
 _PLACES = {
-    "attend": (sdpa, "attend"),
+    "attend": (kernels, "attend"),
     "split": (attention, "_split"),
     "linear": (linear, "_product"),
 }
@@ -39,7 +40,7 @@ def plant(op, direction):
 
     def wrong(*args, **kwargs):
         result = original(*args, **kwargs)
-        is_self_check = sys._getframe(1).f_globals["__name__"].startswith("megatron_kernels.checks")
+        is_self_check = sys._getframe(1).f_globals["__name__"].startswith(_CHECKERS)
         if "kernels" in megatron.installed().options.disabled or is_self_check:
             return result
         return spoil(result) if torch.is_tensor(result) else tuple(map(spoil, result))

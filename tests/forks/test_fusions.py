@@ -100,9 +100,9 @@ def test_recomputation_under_tensor_parallelism_repeats_sdpas_dropout(fork):
     # A CPU has no fused kernel with dropout, so there the plain formula plays that part.
     (turku.workspace.folder / "any_sdpa.py").write_text(
         "import contextlib, runpy\n"
-        "from megatron_kernels.megatron.fused import sdpa\n"
-        "sdpa.sdpa_kernel = contextlib.nullcontext\n"
-        "sdpa.torch_private._attention_choice = None\n"
+        "from megatron_kernels.attention import choice, kernels\n"
+        "kernels.sdpa_kernel = contextlib.nullcontext\n"
+        "choice.torch_private._attention_choice = None\n"
         "runpy.run_path('pretrain_gpt.py', run_name='__main__')\n"
     )
     job = {"options": EVERYTHING, "ranks": 2, "script": "any_sdpa.py"}

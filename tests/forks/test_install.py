@@ -68,7 +68,10 @@ def test_run_gives_the_script_its_arguments_job_and_exit_status(tmp_path):
         (["absent.py"], "no script 'absent.py'"),
         (["--disable", "sofmax", __file__], "valid values are .*softmax"),
         (["--enable", "norm", __file__], "valid values are linear-cross-entropy, rope-"),
-        (["--enable=rope-angles", "--disable=rope-angles", __file__], "both enabled and disabled"),
+        (
+            ["--enable=rope-angles", "--disable=rope-angles", __file__],
+            "both asked for and disabled",
+        ),
     ],
 )
 def test_run_refuses_bad_arguments(arguments, message, capsys, monkeypatch):

@@ -125,8 +125,8 @@ def test_a_checkpoint_resumes_with_and_without_us(lm, source, ranks, optimizer, 
     [
         (
             "--attention=sdpa",
-            "--window-size=8,0",
-            "cannot be honoured: a layer has a sliding window",
+            "--softmax-type=off-by-one",
+            "cannot be honoured: a layer's softmax has an offset",
         ),
         ("--enable=linear-cross-entropy", "--use-mup", "--use-mup needs the logits"),
         ("", "--transformer-impl=transformer_engine", "needs Transformer Engine"),
@@ -148,7 +148,9 @@ def test_experts_run_as_core_has_them(lm):
 @everywhere
 def test_the_layer_spec_is_taken_by_name(lm, source):
     model = f"{LLAMA} --qk-layernorm"
-    ours = lm(source).train(f"{model} --spec megatron_kernels.megatron.spec layer_spec")
+    ours = lm(source).train(
+        f"{model} --spec megatron_kernels.megatron.spec layer_spec", options="--attention=auto"
+    )
     assert_follows(ours, lm(source).train(model, command=None), "fp32")
     assert "sdpa" in ours.summary("fused")
     assert ours.ranks[0]["unchecked"] == []

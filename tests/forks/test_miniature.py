@@ -9,6 +9,7 @@ DS, BS = "deepspeedai", "bigscience"
 ROPE, POSITIONS = "--use-rotary-position-embeddings", "--position-embedding-type"
 LLAMA = f"{ROPE} --swiglu --normalization=rmsnorm --num-key-value-heads=2 --no-add-bias-linear"
 SDPA, LINEAR = "--attention=sdpa", "--enable=linear-cross-entropy"
+AUTO = "--attention=auto"  # plain `run`
 EXACT = "--enable=fp32-positions"
 GPT = "softmax norm bias-gelu dropout-add dropout-add-norm cross-entropy"
 # What a fusion in the summary stands for, in training. The others launch no kernel of their own.
@@ -112,16 +113,23 @@ def assert_says_what_ran(trained, expected):
         pytest.param(
             BS,
             "--prefix-lm --glu-activation=liglu",
-            SDPA,
-            f"{GPT.replace('bias-gelu', 'glu')}",
+            AUTO,
+            "norm glu dropout-add dropout-add-norm cross-entropy sdpa",
             id="prefix",
+        ),
+        pytest.param(
+            DS,
+            f"{LLAMA} --reset-attention-mask --recompute-granularity=selective",
+            AUTO,
+            "norm swiglu dropout-add dropout-add-norm cross-entropy rotary qkv sdpa",
+            id="plain-run-on-documents",
         ),
     ],
 )
 def test_fp32_gradients_equal_the_unpatched_models(checkout, dialect, arguments, options, expected):
     mini = checkout(dialect)
     ours = mini.train(arguments, options)
-    theirs = mini.train(arguments, f"{options} --disable=kernels,sdpa")
+    theirs = mini.train(arguments, f"{options.replace(SDPA, '')} --disable=kernels,sdpa")
     assert theirs.summary("fused") == ["nothing"]
     assert not theirs.kernels and not theirs.ranks[0]["sdpa"]
     assert largest_error(ours, theirs) < 2e-5
@@ -193,6 +201,32 @@ def test_the_model_and_not_the_scripts_name_decides_the_warnings(checkout):
     trained = mini.train("--deepspeed --reset-attention-mask", options, script="bert_to_llama.py")
     assert "ignores --reset-attention-mask" in ", ".join(trained.summary("WARNING"))
     assert "linear-cross-entropy" in trained.summary("fused")
+
+
+@pytest.mark.parametrize(("memory", "loss"), [(0, "cross-entropy"), (-1, "linear-cross-entropy")])
+def test_all_ranks_take_the_linear_loss_if_the_logits_crowd_one_device(checkout, memory, loss):
+    mini, logits = checkout(BS), 2 * 24 * 64 * 4  # a rank's bytes
+    script = mini.folder / "pretrain_gpt.py"
+    size = f"{16 * logits} + {memory} * int(os.environ['RANK'])"
+    small = (
+        f"import os, megatron_kernels.distributed.devices as d\nd.memory_bytes = lambda _: {size}"
+    )
+    script.write_text(f"{small}\n{script.read_text()}")
+    trained = mini.train("--deepspeed --tensor-model-parallel-size=2", AUTO, ranks=2)
+    assert [name for name in trained.summary("fused") if "entropy" in name] == [loss]
+    assert ("the logits fit" in " ".join(trained.summary("not used"))) == (not memory)
+
+
+def test_ranks_whose_trials_disagree_all_take_the_softmax(checkout):
+    mini = checkout(DS)
+    script = mini.folder / "pretrain_gpt.py"
+    faulty = "import os\nos.environ['MINI_SDPA_FACTOR'] = '1.' + os.environ['RANK']"
+    script.write_text(f"{faulty}\n{script.read_text()}")
+    trained = mini.train("--train-iters=3", AUTO, ranks=2)
+    assert "on rank 1 the kernel flash_attention differs" in " ".join(trained.summary("in part"))
+    assert trained.launches("softmax_backward") == 2 * 2  # layers, in the steps after the first
+    with pytest.raises(AssertionError, match="`--attention sdpa` cannot be honoured"):
+        mini.train("", SDPA, ranks=2)
 
 
 def test_the_loss_under_ulysses(checkout):

@@ -1,17 +1,14 @@
 """The pieces that sit between a fork and the ops, on the emulated kernels, without a fork."""
 
-from functools import partial
-
 import pytest
 import torch
 import torch.nn.functional as F
 
 import megatron_kernels as mk
 from megatron_kernels import ops
-from megatron_kernels.checks.attention import Problem, Trial
 from megatron_kernels.megatron.deepspeedai import flash
 from megatron_kernels.megatron.environment import extensions
-from megatron_kernels.megatron.fused import alibi, elementwise, masks, sdpa
+from megatron_kernels.megatron.fused import elementwise
 from megatron_kernels.megatron.patching import Options, Session
 
 SESSION = Session(Options())
@@ -96,16 +93,6 @@ def test_mixed_precision_extension_answers_in_the_weights_dtype(launched):
     assert launched() == {"norm_forward", "norm_backward"}
 
 
-def test_a_mask_is_dropped_only_while_it_is_exactly_causal():
-    mask = future(4, 6).view(1, 1, 4, 6)
-    assert masks.simplify(mask, 4, 6) == (None, True)
-    mask[0, 0, 3, 0] = True
-    assert masks.simplify(mask, 4, 6) == (mask, True)
-    mask[0, 0, 0, 5] = False
-    assert masks.simplify(mask, 4, 6) == (mask, False)
-    assert masks.simplify(None, 4, 6) == (None, True)
-
-
 @pytest.mark.parametrize("kind", ["row", "per token", "scalar", "column"])
 def test_dropout_add_takes_any_bias_that_the_layer_expands(launched, kind):
     x, residual, dy = torch.randn(3, 8, 2, 8)
@@ -127,30 +114,3 @@ def test_flash_attention_aligns_its_causal_mask_as_decoding_needs(sq):
     scores = torch.einsum("qbhd,kbhd->bhqk", q, k).masked_fill(future(sq, 5), -torch.inf) / 2
     expected = torch.einsum("bhqk,kbhd->qbhd", scores.softmax(-1), v)
     torch.testing.assert_close(flash.FlashAttention(SESSION, True, 0.0).attend(q, k, v), expected)
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_exact_alibi_tells_the_last_keys_of_2048_apart(dtype):
-    zeros = torch.zeros(2048, 1, 1, 64, dtype=dtype)
-    q, k = alibi.widen(zeros[:1], zeros, (8 * 0.25,), None)
-    scores = (q.flatten(1) @ k.flatten(1).T / 8)[None]
-    expected = torch.tensor([0.104, 0.134, 0.172, 0.221])
-    torch.testing.assert_close(scores.float().softmax(-1)[0, 0, -4:], expected, rtol=0, atol=1e-3)
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_fused_attention_has_alibi_right_at_4096_keys(dtype):
-    trial = Trial(Problem.of(*torch.empty(3, 4096, 1, 2, 16, dtype=dtype), 0.0, alibi=True))
-    assert (
-        trial.error(partial(sdpa.attend, sdpa.examine(trial.problem))) < 2 * torch.finfo(dtype).eps
-    )
-
-
-def test_trying_fused_attention_leaves_the_generator_and_the_settings_alone():
-    state = torch.get_rng_state()
-    problem = Problem.of(torch.empty(9, 2, 4, 8), *torch.empty(2, 9, 2, 2, 8), 0.0, masked=True)
-    with torch.inference_mode():
-        assert sdpa.examine(problem)[:2] == (None, torch.__version__ >= "2.5")
-    assert "no fused attention" in sdpa.examine(problem._replace(rate=0.1)).obstacle
-    assert torch.equal(state, torch.get_rng_state())
-    assert torch.backends.cuda.math_sdp_enabled()

@@ -108,7 +108,7 @@ def test_a_wrong_kernel_is_named_with_a_command_that_trains_without_it(tmp_path)
     script.write_text(f"import fault\n{script.read_text()}")
     done = verify(checkout, "--bf16", "--enable=fp32-positions")
     assert done.returncode == 1 and "At fault: norm." in done.stdout
-    options = "--enable=fp32-positions --disable=norm"
+    options = "--attention=softmax --enable=fp32-positions --disable=norm"
     assert f"  megatron-kernels run {options} {script} --bf16\n" in done.stdout
     assert verify(checkout, "--bf16", options).returncode == 0
 

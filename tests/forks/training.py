@@ -47,6 +47,11 @@ _MPI_ON_LOOPBACK = {
 }
 
 
+def with_softmax(options):
+    """Most tests are of our softmax, which plain `run` (`--attention=auto`) would seldom reach."""
+    return [*options.split(), *["--attention=softmax"] * ("--attention" not in options)]
+
+
 @dataclass
 class Result:
     output: str
@@ -181,7 +186,7 @@ class Fork:
         if module:
             words += [module]
         else:
-            words += ["megatron_kernels", command, *options.split()]
+            words += ["megatron_kernels", command, *with_softmax(options)]
             words += [] if fused else ["--disable=kernels"]
             words += ["observed.py" if observed else script]
         words += [*MODEL.split(), f"--train-iters={steps}", *self.workspace.data_arguments]

@@ -26,9 +26,10 @@ if DEVICE == "cpu":
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer import TransformerConfig, dot_product_attention
 
-from megatron_kernels.megatron.fused import sdpa
+from megatron_kernels.attention import kernels as fused_attention
 
 LLAMA = {
     "normalization": "RMSNorm",
@@ -115,6 +116,21 @@ def check_zero_centered_norm():
     assert_same(norm(x), F.layer_norm(x, [32], eps=1e-3))
 
 
+def check_packed_sequences():
+    """Core's own attention refuses them, so each is run alone for the reference."""
+    model, text = build(configure(True, **LLAMA)), torch.randint(40, (1, 13), device=DEVICE)
+    bounds = torch.tensor([0, 5, 12], dtype=torch.int32, device=DEVICE)
+    packed = PackedSeqParams("thd", bounds, bounds, max_seqlen_q=7, max_seqlen_kv=7)
+    attended.clear()
+    ours = model(text[:, :-1], None, None, labels=text[:, 1:], packed_seq_params=packed)
+    assert "sdpa" in attended
+    parts = (
+        model(text[:, a:b], None, None, labels=text[:, a + 1 : b + 1]) for a, b in ((0, 5), (5, 12))
+    )
+    both = ours, torch.cat(list(parts), 1)
+    assert_same(*((y, torch.autograd.grad(y.sum(), list(model.parameters()))) for y in both))
+
+
 def check_meddling(meddle, kind=GPTModel, *, lost, **options):
     """`lost` is the fusion that must step back, or None if the user's change can't hinder one."""
     runs = []
@@ -172,20 +188,22 @@ def watch(owner, name, label):
 
 mk.distributed.init(None if DEVICE == "cuda" else "gloo")
 parallel_state.initialize_model_parallel()
-watch(sdpa, "attend", "sdpa")
+watch(fused_attention, "attend", "sdpa")
 watch(mk, "linear_cross_entropy", "linear")
 if MODE == "spec":
     check_spec()
     check_spec(**LLAMA, qk_layernorm=True)
     check_spec(documents(), **LLAMA, apply_query_key_layer_scaling=True)
     check_spec(activation_func=F.gelu, gated_linear_unit=True, softmax_scale=0.7)
-    check_spec(fuses_attention=False, window_size=(3, 0))
+    check_spec(window_size=(3, 0))
+    check_spec(fuses_attention=False, window_size=(3, 2))
     check_spec(fuses_attention=False, softmax_type="off-by-one")
     check_spec_refuses_experts()
     check_zero_centered_norm()
 else:
     core = "self_attention.core_attention"
     check_meddling(lambda model: None, lost=None)
+    check_packed_sequences()
     check_meddling(in_every_layer(core, lambda _, args, y: y.mul_(2)), lost=None)
     check_meddling(in_every_layer("input_layernorm", lambda _, args, y: y.mul_(2)), lost=None)
     check_meddling(in_every_layer(f"{core}.attention_dropout", lambda *a: a[2] ** 2), lost="sdpa")

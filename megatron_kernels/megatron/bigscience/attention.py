@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 import megatron_kernels as mk
-from megatron_kernels.megatron.fused import alibi, attention, softmax
+from megatron_kernels.attention import alibi
+from megatron_kernels.megatron.fused import attention, softmax
 from megatron_kernels.megatron.fused.attention import DROPOUT, SDPA
 from megatron_kernels.megatron.legacy.layer import SOFTMAX, TRANSFORMER
 from megatron_kernels.megatron.patching import Fusion, Patch, Plan, Session

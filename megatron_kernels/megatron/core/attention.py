@@ -5,9 +5,11 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_kernels import torch_private
+from megatron_kernels.attention.documents import DocumentMask, Documents
 from megatron_kernels.megatron.environment import transformer_engine
 from megatron_kernels.megatron.fused import attention, softmax
 from megatron_kernels.megatron.fused.attention import DROPOUT, SDPA
@@ -30,16 +32,30 @@ def forward(
     packed_seq_params: Any = None,
 ) -> Tensor:
     terms = query, key, value, attention_mask
-    is_usual = attention_bias is None and packed_seq_params is None
-    if is_usual and (patch := next(filter(session.holds, (SDPA, DROPOUT)), None)):
-        if why := _obstacle(self):
+    if attention_bias is None and (patch := next(filter(session.holds, (SDPA, DROPOUT)), None)):
+        if why := _obstacle(self, packed_seq_params):
             session.decline(patch, why)
         elif attention.has_plain_children(session, self, patch):
             seeds = None if self.config.sequence_parallel else sys.modules[MODULE].tensor_parallel
-            options = {"factor": self.softmax_scale, "seeds": seeds}
             is_seen = bool(torch_private.hooks_of(self)) or _is_wrapped(session, self)
-            return attention.attend(session, self, *terms, **options, may_be_edited=is_seen)
+            options = {"factor": self.softmax_scale, "seeds": seeds, "may_be_edited": is_seen}
+            if packed_seq_params is None:
+                return attention.attend(session, self, *terms, **options)
+            return attention.attend(session, self, *_one_row(*terms, packed_seq_params), **options)[
+                :, 0
+            ]
     return theirs(self, *terms, attn_mask_type, attention_bias, packed_seq_params)
+
+
+def _one_row(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, packed: Any) -> tuple[Any, ...]:
+    """Returns packed sequences, which are [tokens, heads, features], as a row of documents.
+
+    Padding joins the sequence before it, which is causal and so does not see it.
+    """
+    padded, tokens = getattr(packed, "cu_seqlens_q_padded", None), len(q)
+    bounds = F.pad((packed.cu_seqlens_q if padded is None else padded).int(), (0, 1), value=tokens)
+    documents = DocumentMask(Documents(bounds, tokens, 1, tokens))
+    return q[:, None], k[:, None], v[:, None], documents if mask is None else documents | mask
 
 
 def _is_wrapped(session: Session, self: Any) -> bool:
@@ -47,10 +63,11 @@ def _is_wrapped(session: Session, self: Any) -> bool:
     return getattr(self.forward, "__func__", None) is not ours
 
 
-def _obstacle(self: Any) -> str | None:
-    """Returns the feature of this layer that only core's own code computes, if it has one."""
-    if self.scale_mask_softmax.__dict__.get("window_size") is not None:
-        return "a layer has a sliding window"
+def _obstacle(self: Any, packed: Any) -> str | None:
+    """Returns the feature of this call that is left to core's own code, if it has one."""
+    is_self_attention = self.attention_type == "self" and softmax.is_causal(self)
+    if packed is not None and not (packed.qkv_format == "thd" and is_self_attention):
+        return "the sequences are packed, but not for causal self-attention"
     if getattr(self, "softmax_offset", None) is not None:
         return "a layer's softmax has an offset"
     if self.__dict__.get("softcap") is not None:

@@ -13,7 +13,7 @@ from torch import Tensor
 import megatron_kernels as mk
 from megatron_kernels import torch_private
 from megatron_kernels.megatron.core.loss import FUSED_FUNCTION, UnmadeLogits
-from megatron_kernels.megatron.fused.loss import our_smoothing
+from megatron_kernels.megatron.fused.loss import our_smoothing, wants_linear
 from megatron_kernels.megatron.patching import Fusion, Plan, Session, guards, plain
 
 NAME = "linear-cross-entropy"
@@ -88,7 +88,10 @@ def _losses(session: Session, model: Any, x: Tensor, labels: Tensor, cap: Any = 
 
 def _may_skip_logits(session: Session, model: Any, given: dict[str, Any]) -> bool:
     is_for_loss = given.get("labels") is not None and model.post_process
-    if not is_for_loss or any(map(given.get, _SPECIAL_CALLS)) or not session.holds(NAME):
+    if not is_for_loss or any(map(given.get, _SPECIAL_CALLS)):
+        return False
+    words = model.vocab_size // model.config.tensor_model_parallel_size
+    if not wants_linear(session, given["labels"].numel() * words, model.config.params_dtype):
         return False
     if why := _obstacle(session, model):
         return session.decline(NAME, why)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from megatron_kernels.megatron import patching
 from megatron_kernels.megatron.deepspeedai import flash, rotary
-from megatron_kernels.megatron.fused import attention, sdpa, softmax
+from megatron_kernels.megatron.fused import attention, softmax
 from megatron_kernels.megatron.fused.attention import DROPOUT, SDPA
 from megatron_kernels.megatron.legacy.layer import SOFTMAX, TRANSFORMER
 from megatron_kernels.megatron.patching import Fusion, Patch, Plan, Session, plain
@@ -51,7 +51,7 @@ def _forward(
         with attention.dropout_seed(_seeds(self)):
             context = attention.merge_heads(self.core_attention_flash.attend(q, k, v), is_seen)
     elif self.checkpoint_core_attention:
-        inputs = (q, k, v) if session.holds(SDPA) else sdpa.for_stored_scores(q, k, v)
+        inputs = (q, k, v) if session.holds(SDPA) else attention.for_stored_scores(q, k, v)
         context = self._checkpointed_attention_forward(*inputs, attention_mask)
     else:
         context = _attend(session, self.core_attention, q, k, v, attention_mask, is_seen=is_seen)
@@ -65,7 +65,7 @@ def _core_forward(session: Session, theirs: Any, self: Any, *qkv_and_mask: Any) 
     """
     if session.holds(SDPA) or session.holds(DROPOUT):
         return _attend(session, self, *qkv_and_mask, is_seen=True)
-    return theirs(self, *sdpa.for_stored_scores(*qkv_and_mask[:3]), qkv_and_mask[3])
+    return theirs(self, *attention.for_stored_scores(*qkv_and_mask[:3]), qkv_and_mask[3])
 
 
 def _attend(session: Session, core: Any, *qkv_and_mask: Any, is_seen: bool) -> Tensor:

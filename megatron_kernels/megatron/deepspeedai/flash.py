@@ -14,8 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import megatron_kernels as mk
-from megatron_kernels.checks.attention import Problem
-from megatron_kernels.megatron.fused import sdpa
+from megatron_kernels.attention import choice, kernels
+from megatron_kernels.attention.trial import Problem
+from megatron_kernels.megatron.fused import attention
 from megatron_kernels.megatron.legacy.layer import TRANSFORMER
 from megatron_kernels.megatron.patching import Fusion, Job, Plan, Session
 
@@ -46,12 +47,13 @@ class FlashAttention(torch.nn.Module):
         if "sdpa" in self.session.options.disabled:
             self.session.decline(NAME, "sdpa is switched off, so the scores are stored")
         elif len(q) == len(k):
-            found = sdpa.verdict(self.session, Problem.of(q, k, v, dropout_p))
+            problem = Problem.of(q, k, v, dropout_p, kernels.CAUSAL)
+            found = choice.verdict(self.session.verdicts, problem)
             if not found.obstacle:
                 self.session.use(NAME)
-                return sdpa.attend(found, q, k, v, scale, dropout_p)
+                return kernels.attend(found, q, k, v, scale, dropout_p)
             self.session.decline(NAME, f"{found.obstacle}, so the scores are stored")
-        q, k, v = (x.permute(1, 2, 0, 3) for x in sdpa.for_stored_scores(q, k, v))
+        q, k, v = (x.permute(1, 2, 0, 3) for x in attention.for_stored_scores(q, k, v))
         return (_probabilities(self.session, q @ k.mT, scale, dropout_p) @ v).permute(2, 0, 1, 3)
 
 

@@ -10,15 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_kernels.checks.attention import Problem
-from megatron_kernels.megatron.fused import alibi, masks, sdpa, softmax
-from megatron_kernels.megatron.fused.alibi import Bias
+from megatron_kernels.attention import alibi, choice, kernels, masks
+from megatron_kernels.attention.alibi import Bias
+from megatron_kernels.attention.trial import Problem
+from megatron_kernels.megatron.fused import softmax
 from megatron_kernels.megatron.patching import Session, plain
 
 SDPA, DROPOUT = "sdpa", "attention-dropout"
-_NOT_CAUSAL = (
-    "a mask that is not causal can hide a whole row, for which some versions of torch give NaN"
-)
 
 
 def attend(
@@ -45,7 +43,7 @@ def attend(
         if context is not None:
             return merge_heads(context, may_be_edited)
 
-    q, k, v = sdpa.for_stored_scores(q, k, v)
+    q, k, v = for_stored_scores(q, k, v)
     scores = _scores(owner, q, k, mask, bias, factor)
     if _drops_in_softmax(session, owner, mask):
         if rate := _rate(owner):
@@ -58,6 +56,14 @@ def attend(
             weights = owner.attention_dropout(weights)
     context = torch.bmm(weights.flatten(0, 1), v.flatten(1, 2).transpose(0, 1))
     return context.transpose(0, 1).reshape(*q.shape[:2], -1).contiguous()
+
+
+def for_stored_scores(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+    """Returns Q, K and V with K and V repeated for each head, and batch and heads mergeable."""
+    heads = q.shape[2]
+    return tuple(
+        kernels.repeated(x, heads).flatten(1, 2).unflatten(1, (-1, heads)) for x in (q, k, v)
+    )
 
 
 def merge_heads(context: Tensor, may_be_edited: bool) -> Tensor:
@@ -118,20 +124,22 @@ def _fused(
 ) -> Tensor | None:
     """Returns the context from torch's kernel, or None after telling the session why not."""
     its_softmax, rate, slopes = owner.scale_mask_softmax, _rate(owner), bias and bias.slopes
-    if not masks.is_causal(its_softmax.attn_mask_type):
-        verdict = sdpa.Verdict(_NOT_CAUSAL)
+    if why := softmax.obstacle(session, its_softmax, mask, SDPA):
+        verdict = kernels.Verdict(why)
     elif bias and not slopes:
-        verdict = sdpa.Verdict(bias.obstacle)
+        verdict = kernels.Verdict(bias.obstacle)
     else:
-        mask = masks.simplify(masks.crop(mask, len(q), len(k)), len(q), len(k)).mask
-        verdict = sdpa.verdict(session, Problem.of(q, k, v, rate, mask is not None, bool(slopes)))
+        sight = softmax.sight_of(its_softmax, mask, len(q), len(k))
+        if sight.documents and sight.documents.batch != q.shape[1]:  # the rows share one mask
+            sight = sight._replace(mask=sight.hidden(len(q), len(k), q.device), documents=None)
+        verdict = choice.verdict(session.verdicts, Problem.of(q, k, v, rate, sight, bool(slopes)))
     if verdict.obstacle:
         session.decline(SDPA, verdict.obstacle)
         return None
     session.use(SDPA)
     scale = (its_softmax.scale or 1.0) * factor
     with dropout_seed(seeds, rate):
-        return sdpa.attend(verdict, q, k, v, scale, rate, mask, slopes)
+        return kernels.attend(verdict, q, k, v, scale, rate, sight, slopes)
 
 
 def _scores(
@@ -141,7 +149,7 @@ def _scores(
     batch, heads = q.shape[1:3]
     start, beta = q.new_empty(()), 0.0  # with a factor of zero, it is not read
     if bias and bias.slopes and q.dtype != torch.float32:
-        causal = masks.is_causal(owner.attn_mask_type)
+        causal = softmax.is_causal(owner)
         q, k = alibi.widen(q, k, bias.slopes, None if causal else masks.crop(mask, len(q), len(k)))
     elif bias:
         start, beta = bias.values[: batch * heads, :, : len(k)], bias.factor

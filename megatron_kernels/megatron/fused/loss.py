@@ -2,13 +2,27 @@
 
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 import megatron_kernels as mk
 from megatron_kernels.megatron.patching import Session
 
-NAME, FUNCTION = "cross-entropy", "vocab_parallel_cross_entropy"
+NAME, LINEAR, FUNCTION = "cross-entropy", "linear-cross-entropy", "vocab_parallel_cross_entropy"
+_SHARE = 16  # logits that fill this part of the device fill an eighth with their gradient
+
+
+def wants_linear(session: Session, logits: int, dtype: torch.dtype) -> bool:
+    """Says whether to spend a matrix product on never holding this many logits.
+
+    It goes by the device's size, and not by what is free, so that every start chooses alike.
+    """
+    if not session.holds(LINEAR):
+        return False
+    if LINEAR in session.options.enabled or logits * dtype.itemsize > session.memory / _SHARE:
+        return True
+    return session.decline(LINEAR, f"the logits fit in 1/{_SHARE} of the device's memory")
 
 
 def of_logits(

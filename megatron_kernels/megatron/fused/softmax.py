@@ -8,22 +8,48 @@ import torch
 from torch import Tensor
 
 import megatron_kernels as mk
-from megatron_kernels.megatron.fused import masks
+from megatron_kernels.attention import masks
+from megatron_kernels.attention.masks import Sight
 from megatron_kernels.megatron.patching import Fusion, Plan, Session, plain
 
 NAME, CLASS = "softmax", "FusedScaleMaskSoftmax"
 _APPLY_MASK = "attention_mask_func"
+_MAKE_WINDOW = "get_sliding_window_causal_mask"
 
 
 def probabilities(
     session: Session, softmax: Any, scores: Tensor, mask: Tensor | None, rate: float = 0.0
 ) -> Tensor:
     """Returns what the fork's `softmax` module gives, followed by dropout at this rate."""
-    mask, causal = masks.crop(mask, *scores.shape[-2:]), False
-    if masks.is_causal(softmax.attn_mask_type):
-        mask, causal = masks.simplify(mask, *scores.shape[-2:])
-    options = {"scale": 1.0 if softmax.scale is None else softmax.scale, "causal": causal}
+    sight = sight_of(softmax, mask, *scores.shape[-2:])
+    mask = sight.hidden(scores.shape[-2], scores.shape[-1], scores.device)
+    options = {"scale": 1.0 if softmax.scale is None else softmax.scale, "causal": sight.causal}
     return session.run(NAME, mk.scaled_masked_softmax, scores, mask, **options, dropout_p=rate)
+
+
+def is_causal(module: Any) -> bool:
+    return bool(module.attn_mask_type.name == "causal")  # a fork has several AttnMaskType classes
+
+
+def sight_of(softmax: Any, mask: Tensor | None, queries: int, keys: int) -> Sight:
+    """Returns which keys this softmax module lets a query see, if there is no `obstacle`."""
+    mask = masks.crop(mask, queries, keys)
+    sight = masks.of_causal_layer(mask, queries, keys) if is_causal(softmax) else Sight(False, mask)
+    if (window := softmax.__dict__.get("window_size")) is None:
+        return sight
+    hides_nothing_more = sight.causal and window[0] >= keys - 1
+    return sight if hides_nothing_more else sight._replace(causal=True, window=window[0])
+
+
+def obstacle(session: Session, softmax: Any, mask: Tensor | None, patch: str) -> str | None:
+    """Returns why only the fork's own code knows what this mask and this module's window mean."""
+    if mask is not None and mask.dtype not in (torch.bool, torch.uint8):
+        return f"the mask is {mask.dtype}; pass a bool one"
+    if (window := softmax.__dict__.get("window_size")) is None:
+        return None
+    if window[0] < 0 or window[1] != 0:
+        return "a layer's window is not of the last few keys"
+    return plain.unknown_code(session, patch, softmax.mask_func.__module__, _MAKE_WINDOW)
 
 
 def is_fused(session: Session, softmax: Any, mask: Tensor | None, *sizes: int) -> bool:
@@ -35,11 +61,12 @@ def is_fused(session: Session, softmax: Any, mask: Tensor | None, *sizes: int) -
         return False
     if not softmax.scaled_masked_softmax_fusion:
         return session.decline(NAME, "--no-masked-softmax-fusion")
-    if softmax.__dict__.get("window_size") is not None:
-        return session.decline(NAME, "a layer has a sliding window")
-    if mask is not None and mask.dtype not in (torch.bool, torch.uint8):
-        return session.decline(NAME, f"the mask is {mask.dtype}; pass a bool one")
-    return plain.is_stock(session, softmax, NAME, CLASS) and has_known_mask(session, softmax, NAME)
+    if not (
+        plain.is_stock(session, softmax, NAME, CLASS) and has_known_mask(session, softmax, NAME)
+    ):
+        return False
+    why = obstacle(session, softmax, mask, NAME)
+    return not why or session.decline(NAME, why)
 
 
 def has_known_mask(session: Session, softmax: Any, patch: str) -> bool:
@@ -62,6 +89,7 @@ def expect_known_formula(utilities: str, plan: Plan, module: ModuleType) -> None
     if hasattr(module, "get_default_causal_mask"):
         plan.expect_known(utilities, "get_default_causal_mask")
         plan.watch(module.__name__, "get_default_causal_mask")
+    plan.watch(module.__name__, _MAKE_WINDOW)
 
 
 def _plan(plan: Plan, module: ModuleType) -> None:

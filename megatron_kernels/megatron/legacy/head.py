@@ -15,7 +15,7 @@ from megatron_kernels.megatron.fused import loss
 from megatron_kernels.megatron.patching import Plan, Session, plain
 
 GPT, _LANGUAGE_MODEL = "megatron.model.gpt_model", "megatron.model.language_model"
-HALF, LINEAR = "half-logits", "linear-cross-entropy"
+HALF, LINEAR = "half-logits", loss.LINEAR
 
 
 class Logits(NamedTuple):
@@ -55,7 +55,7 @@ def has_our_loss(
     session: Session, package: str, function: str = loss.FUNCTION, name: str = loss.NAME
 ) -> bool:
     """Says whether the function of `package` that would get the logits is the fusion `name`."""
-    patch = next(filter(session.holds, (LINEAR, HALF)), None)
+    patch = next(filter(session.holds, (HALF, LINEAR)), None)
     if not patch or not (session.holds(name) or session.decline(patch, f"it needs {name}")):
         return False
     called = getattr(vars(sys.modules[GPT])[package.rpartition(".")[2]], function)
@@ -64,10 +64,15 @@ def has_our_loss(
 
 def may_skip_product(session: Session) -> bool:
     gpt, name = sys.modules[GPT], "parallel_lm_logits"
-    if not session.holds(LINEAR):
+    args = gpt.get_args()
+    words = args.padded_vocab_size // args.tensor_model_parallel_size
+    tokens = (
+        args.micro_batch_size * args.seq_length // getattr(args, "ds_sequence_parallel_size", 1)
+    )
+    if not loss.wants_linear(session, tokens * words, args.params_dtype):
         return False
     # That schedule puts off each weight's gradient, inside the fork's linear layer.
-    if getattr(gpt.get_args(), "enable_zbh1_pipeline", False):
+    if getattr(args, "enable_zbh1_pipeline", False):
         return session.decline(LINEAR, "--enable-zbh1-pipeline")
     return plain.is_forks(session, getattr(gpt, name), LINEAR, _LANGUAGE_MODEL, name)
 

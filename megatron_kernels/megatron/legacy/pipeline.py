@@ -38,7 +38,7 @@ def engine_forward(
     state = engine.__dict__
     only_for_loss = state.get("_compute_loss") and not state.get("eval_return_logits")
     if only_for_loss and engine.is_last_stage() and GPT in sys.modules:
-        stage, patch = engine.module, LINEAR if session.holds(LINEAR) else HALF
+        stage, patch = engine.module, HALF if session.holds(HALF) else LINEAR
         is_forks = plain.is_plain(session, stage, patch, "GPTModelPipe")
         if is_forks and head.has_our_loss(session, package):
             if takes_logits(session, stage):

@@ -1,6 +1,7 @@
 """The state of one installation: what was asked for, what was applied, and what was called."""
 
 import dataclasses
+import functools
 import os
 import warnings
 import weakref
@@ -11,7 +12,9 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from megatron_kernels import backends
 from megatron_kernels.checks.calls import FirstCalls
+from megatron_kernels.distributed import devices
 from megatron_kernels.megatron.patching.originals import Originals
 
 STARTUP_CHECK = "startup-check"  # as a name to disable
@@ -63,6 +66,11 @@ class Session:
         self.told: set[Any] = set()
         self.has_news = False
         self.steps = 0
+
+    @functools.cached_property
+    def memory(self) -> int:
+        """The device's bytes. From the first training step on, those of the job's smallest."""
+        return devices.memory_bytes(backends.default_device())
 
     def __deepcopy__(self, _: Any) -> "Session":
         return self  # a copy of a model belongs to the same installation

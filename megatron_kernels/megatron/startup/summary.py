@@ -31,6 +31,7 @@ def plan(plan: Plan, training: ModuleType) -> None:
         job = Job(training.get_args(), kwargs["model"] if "model" in kwargs else args[2])
         session.steps += 1
         if session.steps == 1:  # in which the kernels are built and checked
+            session.memory = min(_gather(session.memory))
             with failures.ending_together("first step", MegatronKernelsError, status=1):
                 outcome = theirs(*args, **kwargs)
             _after_first_step(session, job)
@@ -65,8 +66,7 @@ def warn_if_unknown(plan: Plan, _: ModuleType) -> None:
 def _after_first_step(session: Session, job: Job) -> None:
     """Prints the summary of all ranks, and stops a job that did not get what it asked for."""
     trials = {str(problem): verdict.obstacle for problem, verdict in session.verdicts.items()}
-    ranks: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(ranks, (list(_facts(session, job)), trials))
+    ranks = _gather((list(_facts(session, job)), trials))
     facts = list(dict.fromkeys(line for lines, _ in ranks for line in lines))
     unused = [fusion for fusion in session.fusions if ("fused", fusion.name) not in facts]
     for fusion in unused:
@@ -75,20 +75,40 @@ def _after_first_step(session: Session, job: Job) -> None:
     unmet = [fusion for fusion in unused if fusion.name in session.options.asked_for]
     for name in (fusion.name for fusion in unmet if not _reasons(facts, fusion.name)):
         facts.append(("not used", f"{name}: the model does not call the code that it replaces"))
-    _tell(session, facts, is_first_rank())
+    disputes = _drop_disputed_attention(session, [tried for _, tried in ranks])
+    _tell(session, [*facts, *(("not used", f"sdpa: {why}") for why in disputes)], is_first_rank())
 
-    passed = {kind for _, tried in ranks for kind, obstacle in tried.items() if not obstacle}
-    for rank, (_, tried) in enumerate(ranks):
-        if faults := [tried[kind] for kind in passed if tried.get(kind)]:
-            raise MegatronKernelsError(
-                f"fused attention passes its trial on some ranks, but on rank {rank} {faults[0]}. "
-                "Try another node, or give `run` the option `--attention softmax`"
-            )
+    if disputes and session.options.attention == "sdpa":
+        raise MegatronKernelsError(
+            f"`--attention sdpa` cannot be honoured: {disputes[0]}. Try another node, or leave "
+            "that option out"
+        )
     for name in (fusion.name for fusion in unmet if fusion.insists):
         raise SettingError(
             f"`{'--attention' if name == 'sdpa' else '--enable'} {name}` cannot be honoured: "
             f"{_reasons(facts, name)[0].removeprefix(f'{name}: ')}. Leave that option out"
         )
+
+
+def _drop_disputed_attention(session: Session, trials: list[dict[str, str | None]]) -> list[str]:
+    """Gives all ranks the softmax where a trial has failed on only some. Returns the reasons."""
+    passed = {kind for tried in trials for kind, obstacle in tried.items() if not obstacle}
+    disputes = {
+        kind: f"it passes its trial on some ranks, but on rank {rank} {tried[kind]}"
+        for rank, tried in enumerate(trials)
+        for kind in sorted(passed)
+        if tried.get(kind)
+    }
+    for problem, verdict in session.verdicts.items():
+        if why := disputes.get(str(problem)):
+            session.verdicts[problem] = verdict._replace(obstacle=why)
+    return list(disputes.values())
+
+
+def _gather(own: Any) -> list[Any]:
+    every: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(every, own)
+    return every
 
 
 def _reasons(facts: list[Line], name: str) -> list[str]:

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import megatron_kernels as mk
-from megatron_kernels.megatron.fused import sdpa
+from megatron_kernels.attention import kernels, masks
 
 Op = Callable[..., Any]
 Probe = tuple[
@@ -74,11 +74,11 @@ def _of_attention(
 
     With the identity for V, its result is the probabilities.
     """
-    length, (mask, slopes) = min(len(q), q.shape[-1]), rest or (None, None)
+    length, (sight, slopes) = min(len(q), q.shape[-1]), rest or (kernels.CAUSAL, None)
     identity = torch.eye(length, v.shape[-1]).to(v)[:, None, None].repeat(1, *v.shape[1:3], 1)
     call = partial(op, verdict, 0 * q[:length], 0 * k[:length], identity, scale)
-    mask = None if mask is None else mask[..., :length, :length]
-    return rate, lambda: _ratio(call(rate, mask, slopes), call(0.0, mask, slopes))
+    sight = sight._replace(mask=masks.crop(sight.mask, length, length), documents=None)
+    return rate, lambda: _ratio(call(rate, sight, slopes), call(0.0, sight, slopes))
 
 
 def _ratio(dropped: Tensor, whole: Tensor) -> Tensor:
@@ -92,7 +92,7 @@ _PROBES: dict[tuple[Any, str], Callable[..., Probe]] = {
     (mk, "bias_dropout_add_layer_norm"): _of_sum,
     (mk, "bias_dropout_add_rms_norm"): _of_sum,
     (mk, "scaled_masked_softmax"): _of_softmax,
-    (sdpa, "attend"): _of_attention,
+    (kernels, "attend"): _of_attention,
 }
 
 

@@ -1,6 +1,5 @@
 """The time, memory, loss and gradient norm of the fork's training steps."""
 
-import os
 import resource
 import statistics
 import time
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 
 from megatron_kernels import backends
+from megatron_kernels.distributed import devices
 from megatron_kernels.megatron.patching import forks
 
 
@@ -49,9 +49,7 @@ class Meter:
 
     @property
     def memory_gib(self) -> float:
-        if self._gpu:
-            return self._gpu.get_device_properties(self.device).total_memory / 2**30
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
+        return devices.memory_bytes(self.device) / 2**30
 
     @property
     def device_name(self) -> str:

@@ -14,10 +14,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_kernels import backends, ops
+from megatron_kernels.attention import choice
 from megatron_kernels.errors import MegatronKernelsError
 from megatron_kernels.megatron import patching
 from megatron_kernels.megatron.environment import apex
-from megatron_kernels.megatron.fused import sdpa
 from megatron_kernels.megatron.patching import Job, Session, forks, importing
 from megatron_kernels.megatron.startup import arguments
 from megatron_kernels.megatron.verify import dropout, gradients, measure
@@ -65,14 +65,14 @@ def train(
 
     `in_fp32_like` is a run whose weights and batch this one takes.
     """
-    watcher, examine = _Watcher(session, steps, sandbox, fused, in_fp32_like), sdpa.examine
+    watcher, examine = _Watcher(session, steps, sandbox, fused, in_fp32_like), choice.examine
     # The script's own imports set the moment: it may prepare the process before them.
     finder = importing.Finder(is_last=True)
     arguments.on_parsing(finder, partial(sandbox.change, fused=fused, in_fp32=bool(in_fp32_like)))
     for name in ("megatron.training", "megatron.training.training"):
         finder.after_import[name] = watcher.edit_steps
     # Without dropout, torch could pick another kernel than training will use.
-    vars(sdpa)["examine"] = lambda it: examine(it._replace(rate=sandbox.attention_dropout))
+    vars(choice)["examine"] = lambda it: examine(it._replace(rate=sandbox.attention_dropout))
     try:
         with finder:
             start()
@@ -82,7 +82,7 @@ def train(
         if stop.code:
             raise
     finally:
-        sdpa.examine = examine
+        choice.examine = examine
         while watcher.model:
             _release(watcher.model.pop())
     if not watcher.seen.losses:

@@ -1,7 +1,4 @@
-"""Judges a fused causal attention on this device, forward and backward, against its formula.
-
-Tensors are [sequence, batch, heads, features]. K and V may have fewer heads than Q.
-"""
+"""Judges a fused attention on this device, forward and backward, against its formula."""
 
 import math
 from collections.abc import Callable
@@ -10,14 +7,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from megatron_kernels.attention.documents import Documents
+from megatron_kernels.attention.masks import Sight
 from megatron_kernels.checks.accuracy import seeded
 
-# Its arguments are Q, K, V, the scale, the dropout rate, a mask and ALiBi's slopes.
+# Its arguments are Q, K, V, the scale, the dropout rate, a Sight and ALiBi's slopes.
 Attend = Callable[..., Tensor]
 Layout = tuple[tuple[int, ...], tuple[int, ...]]  # a shape and its strides
 
 _QUERIES = 32  # at each end of the sequence; only these are compared
 _DROPPED = 2**18  # scores from which the dropout rate is counted
+_WINDOW = 11  # keys; in a model's window, one more or less would not show
 _RATE_STEP = 2**-8  # flash attention draws one byte for each score
 
 
@@ -28,19 +28,27 @@ class Problem(NamedTuple):
     dtype: torch.dtype
     layouts: tuple[Layout, ...]  # of Q, K and V
     rate: float = 0.0  # of dropout
-    masked: bool = False  # by more than the causal rule
+    causal: bool = True
+    masked: bool = False  # in a way that the other fields do not describe
+    documents: bool = False
+    windowed: bool = False
     alibi: bool = False
+    deterministic: bool = False
 
     @classmethod
     def of(
-        cls, q: Tensor, k: Tensor, v: Tensor, rate: float, masked: bool = False, alibi: bool = False
+        cls, q: Tensor, k: Tensor, v: Tensor, rate: float, sight: Sight, alibi: bool = False
     ) -> "Problem":
         layouts = (q.shape, q.stride()), (k.shape, k.stride()), (v.shape, v.stride())
-        return cls(q.device, q.dtype, layouts, rate, masked, alibi)
+        documents = sight.documents is not None
+        hides = sight.mask is not None and not documents, documents, sight.window is not None
+        repeats = torch.are_deterministic_algorithms_enabled()
+        return cls(q.device, q.dtype, layouts, rate, sight.causal, *hides, alibi, repeats)
 
     def __str__(self) -> str:
-        extras = [" and dropout"] * (self.rate > 0) + [" and a mask"] * self.masked
-        extras += [" and ALiBi"] * self.alibi
+        kinds = {"dropout": self.rate, "a mask": self.masked, "documents": self.documents}
+        kinds |= {"a window": self.windowed, "ALiBi": self.alibi}
+        extras = [f" and {kind}" for kind in kinds if kinds[kind]]
         dtype, features = str(self.dtype).removeprefix("torch."), self.layouts[0][0][-1]
         return f"{self.device.type} and {dtype}, with {features} features a head{''.join(extras)}"
 
@@ -52,12 +60,12 @@ class Trial:
         self.problem = problem
         self._generator = torch.Generator(problem.device).manual_seed(0)
         self.inputs = [self._random(*layout).requires_grad_() for layout in problem.layouts]
-        length, _, heads, features = self.inputs[0].shape
+        length, batch, heads, features = self.inputs[0].shape
         self.scale, self._keys = features**-0.5, torch.arange(length, device=problem.device)
         # About the steepest and the flattest of ALiBi's.
         self._rates = [(0.7, 0.004)[head % 2] * problem.alibi for head in range(heads)]
         self.slopes = tuple(rate / self.scale for rate in self._rates) if problem.alibi else None
-        self.mask = self._hidden(self._keys, self._keys)[None, None] if problem.masked else None
+        self.sight = self._sight(length, batch)
 
     def fault(self, attend: Attend) -> str | None:
         """Returns what is wrong with `attend`, as the end of a sentence about it, or None."""
@@ -66,16 +74,23 @@ class Trial:
                 return "stores the scores"
             if fault := self._difference(self.error(attend)):
                 return fault
+            if self.problem.deterministic and not self._repeats(attend):
+                return "does not repeat its results"
             return self._dropout_fault(attend) if self.problem.rate else None
 
     def error(self, attend: Attend) -> float:
         """Returns the largest relative error of the result and the gradients, without dropout."""
         keys = self._keys
         queries = torch.cat([keys[:_QUERIES], keys[_QUERIES:][-_QUERIES:]])
-        actual = attend(*self.inputs, self.scale, 0.0, self.mask, self.slopes)[queries]
+        actual = attend(*self.inputs, self.scale, 0.0, self.sight, self.slopes)[queries]
         q, k, v = self.inputs
         expected = _weighted(self._probabilities(q[queries], k, queries), v)
         return self._largest_error(actual, expected, self.inputs)
+
+    def _repeats(self, attend: Attend) -> bool:
+        results = (attend(*self.inputs, self.scale, 0.0, self.sight, self.slopes) for _ in "ab")
+        both = [(y, *torch.autograd.grad(y, self.inputs, y.detach())) for y in results]
+        return all(map(torch.equal, *both))
 
     def _stores_scores(self, attend: Attend) -> bool:
         """Returns whether `attend` saves the whole score matrix for backward.
@@ -91,7 +106,7 @@ class Trial:
             return saved.detach()
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved):
-            y = attend(*self.inputs, self.scale, self.problem.rate, self.mask, self.slopes)
+            y = attend(*self.inputs, self.scale, self.problem.rate, self.sight, self.slopes)
         torch.autograd.grad(y.sum(), self.inputs)
         # A shorter sequence has scores that could be taken for Q, and are no larger.
         return length > 2 * features + 16 and batch * heads * length**2 in sizes
@@ -108,17 +123,17 @@ class Trial:
         shapes = [(length, batch, x.shape[2], features) for x in self.inputs]
         q, k, v = inputs = [self._random(shape).mul_(0.5).requires_grad_() for shape in shapes]
         identity = torch.eye(length, features).to(v)[:, None, None].expand_as(v).contiguous()
-        mask = None if self.mask is None else self.mask[..., :length, :length].contiguous()
+        sight = self._sight(length, batch)
 
         def call(values: Tensor) -> Tensor:
             with seeded(self.problem.device, 1):
-                return attend(q, k, values, self.scale, rate, mask, self.slopes)
+                return attend(q, k, values, self.scale, rate, sight, self.slopes)
 
         kept = call(identity)[..., :length].permute(1, 2, 0, 3) != 0
         with torch.no_grad():  # as the first pass of a recomputed layer is
             if not torch.equal(call(identity)[..., :length].permute(1, 2, 0, 3) != 0, kept):
                 return "drops other scores when it is recomputed"
-            again = [attend(q, k, identity, self.scale, rate, mask, self.slopes) for _ in "ab"]
+            again = [attend(q, k, identity, self.scale, rate, sight, self.slopes) for _ in "ab"]
             if torch.equal(*again):
                 return "drops the same scores in every call"
         probabilities = self._probabilities(q, k, keys)
@@ -142,16 +157,40 @@ class Trial:
             self._random(shape)
         )
 
-    def _hidden(self, queries: Tensor, keys: Tensor) -> Tensor:
-        future = keys > queries[:, None]
-        return future | (keys < queries[:, None] // 2) if self.problem.masked else future
+    def _starts(self, length: int, batch: int) -> Tensor:
+        """Returns where documents start, [batch, length]: near both ends, and by row."""
+        keys, rows = self._keys[:length], torch.arange(batch, device=self.problem.device)[:, None]
+        return (keys == 0) | (keys == 5 + rows % 3) | (keys == length - 9 - rows % 2)
+
+    def _sight(self, length: int, batch: int) -> Sight:
+        problem, keys = self.problem, self._keys[:length]
+        mask = self._masked(keys, keys)[None, None] if problem.masked else None
+        documents = (
+            Documents.starting_at(self._starts(length, batch)) if problem.documents else None
+        )
+        return Sight(problem.causal, mask, documents, _WINDOW if problem.windowed else None)
+
+    def _masked(self, queries: Tensor, keys: Tensor) -> Tensor:
+        """Returns a mask that no kernel can guess. It hides all keys from one query."""
+        at, ahead = queries[:, None], 0 if self.problem.causal else 3
+        return (keys > at + ahead) | (keys < at // 2) | (at == 2)
+
+    def _hidden(self, queries: Tensor, keys: Tensor, batch: int) -> Tensor:
+        problem, distances = self.problem, queries[:, None] - keys
+        hidden = self._masked(queries, keys) if problem.masked else (distances < 0) & problem.causal
+        hidden = hidden | (distances > _WINDOW) if problem.windowed else hidden
+        if problem.documents:
+            numbers = self._starts(len(keys), batch).cumsum(1)[:, None]
+            hidden = hidden | (numbers[..., queries, None] != numbers[..., None, :])
+        return hidden
 
     def _probabilities(self, q: Tensor, k: Tensor, queries: Tensor) -> Tensor:
         """Returns [batch, heads, queries, keys] in fp32, for the queries at these positions."""
         keys, grouped = self._keys[: len(k)], q.float().unflatten(2, (k.shape[2], -1))
         scores = torch.einsum("qbgnd,kbgd->bgnqk", grouped, k.float()).flatten(1, 2) * self.scale
         scores = scores + scores.new_tensor(self._rates)[:, None, None] * (keys - queries[:, None])
-        return scores.masked_fill(self._hidden(queries, keys), -torch.inf).softmax(-1)
+        hidden = self._hidden(queries, keys, k.shape[1])
+        return scores.masked_fill(hidden, -1e30).softmax(-1) * ~hidden
 
     def _largest_error(self, actual: Tensor, expected: Tensor, inputs: list[Tensor]) -> float:
         dy = self._random(actual.shape)
