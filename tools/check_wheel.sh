@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the package outside the checkout and runs its kernel tests there, on an empty cache.
+# Installs the package outside the checkout and runs its kernel tests and its demo there.
 #
 #   tools/check_wheel.sh [wheel] [sdist] [git]      (default: wheel)
 #
@@ -53,6 +53,7 @@ for kind in "${@:-wheel}"; do
     used=$("$python" -c 'from megatron_kernels.backends import CSRC; print(CSRC)')
     [[ $used -ef $site/megatron_kernels/csrc ]] || die "the $kind would compile from $used"
     "$site/bin/megatron-kernels" test --quick
+    "$site/bin/megatron-kernels" demo --steps 3
   )
   say "the $kind passes"
 done

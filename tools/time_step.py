@@ -1,7 +1,7 @@
 """Times a training step of a Megatron checkout, with and without the fused kernels.
 
 With no GPU it counts the step instead, as tools/step_counter.py describes. A step is in bf16.
-The recipes gpt, llama and llama-16k are for deepspeedai's fork and for Megatron-LM, and the others
+The recipes gpt and llama are for deepspeedai's fork and for Megatron-LM, and the others
 for BigScience's. Unfused, gpt needs about 60 GiB. Arguments after `--` go to pretrain_gpt.py.
 """
 
@@ -55,7 +55,6 @@ _BLOOM = "--position-embedding-type=alibi --embed-layernorm"
 _RECIPES = {
     "gpt": ((24, 1024, 16, 2048, 50304, 4), ""),
     "llama": ((16, 2048, 32, 4096, 128256, 1), _LLAMA),
-    "llama-16k": ((16, 2048, 32, 16384, 128256, 1), _LLAMA),
     "bloom": ((24, 2048, 16, 2048, 131072, 2), _BLOOM),
     "bloom-8k": ((24, 2048, 16, 8192, 131072, 1), _BLOOM),
 }

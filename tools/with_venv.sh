@@ -29,6 +29,10 @@ print(pathlib.Path(spec.origin).parents[1] if spec else "")')
 import torch
 print("dev,nvcc" if (torch.version.cuda or "").startswith("13.") else "dev")')
   "$venv/bin/python" -m pip install --quiet --editable "${checkout}[$extras]"
+  # Not in an extra: to install it beside an older torch, pip would replace that torch.
+  if "$venv/bin/python" -W ignore -c 'import torch; exit(torch.__version__ < "2.6")'; then
+    "$venv/bin/python" -m pip install --quiet --no-deps 'megatron-core==0.16.*'
+  fi
   cp "$checkout/pyproject.toml" "$venv/installed"
 fi
 

@@ -15,7 +15,7 @@ from megatron_kernels.errors import MegatronKernelsError, SettingError
 
 PROGRAM = "megatron-kernels"
 # Each is a module beside this one, with a docstring, add_arguments(parser) and run(args) -> int.
-COMMANDS = ("run", "verify", "report", "info", "test", "build", "bench", "cache")
+COMMANDS = ("demo", "run", "verify", "report", "info", "test", "build", "bench", "cache")
 _LOCAL_RANK = ("--local_rank", "--local-rank")
 
 

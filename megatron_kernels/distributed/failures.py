@@ -49,6 +49,7 @@ def ending_together(name: str, errors: type[Exception], status: int) -> Iterator
         raise LoneFailure(text) from error
     finally:
         done.set()
+        watcher.join(_PAUSE)  # so that Python does not exit under its feet
 
 
 def _store() -> Any:

@@ -54,35 +54,48 @@ def install(
             "megatron is already imported; call megatron_kernels.install() before that import, "
             "or start the script with `megatron-kernels run`"
         )
-    start(options)
+    if session:  # which `verify` may be holding
+        session.options, session.off = options, _switched_off(options)
+        session.applied -= session.off
+    else:
+        start(options)
 
 
 def options_for(
     attention: str | None, disable: Iterable[str], enable: Iterable[str], trust: Iterable[str]
 ) -> Options:
     """Returns the options that `install` would end up with."""
-    earlier = session.options if (session := installed()) else Options()
-    options = Options(
-        settings.choose("the attention", attention, ATTENTIONS) if attention else earlier.attention,
-        earlier.disabled | _names(disable, "disable", (*NAMES, ALL_KERNELS)),
-        earlier.enabled | _names(enable, "enable", OPT_IN),
-        earlier.trusted | _names(trust, "trust", NAMES),
+    given = Options(
+        attention and settings.choose("the attention", attention, ATTENTIONS),
+        _names(disable, "disable", (*NAMES, ALL_KERNELS)),
+        _names(enable, "enable", OPT_IN),
+        _names(trust, "trust", NAMES),
     )
-    if both := sorted(options.asked_for & options.disabled):
+    if both := sorted(given.asked_for & given.disabled):
         raise SettingError(f"{both[0]} is both asked for and disabled; leave out one of the two")
-    return options
+    earlier = session.options if (session := installed()) else Options()
+    return Options(
+        given.attention or earlier.attention,
+        earlier.disabled | given.disabled,
+        earlier.enabled | given.enabled,
+        earlier.trusted | given.trusted,
+    )
 
 
-def start(options: Options) -> Session:
-    """Installs a session with just these options, in place of any earlier one."""
-    if earlier := installed():
-        earlier.close()
+def _switched_off(options: Options) -> set[str]:
     off = {*options.disabled, *({*OPT_IN} - options.enabled - {LINEAR})}
     if ALL_KERNELS in off:
         off |= {fusion.name for fusion in FUSIONS if not fusion.is_vendors}
     if options.attention == "softmax" or (ALL_KERNELS in off and options.attention != "sdpa"):
         off.add("sdpa")
-    session = Session(options, off, start)
+    return off
+
+
+def start(options: Options, *, prints_summary: bool = True) -> Session:
+    """Installs a session with just these options, in place of any earlier one."""
+    if earlier := installed():
+        earlier.close()
+    session = Session(options, _switched_off(options), start)
     finder, patch_module = importing.Finder(session), partial(_patch_module, session)
     for patch in PATCHES:
         if isinstance(patch, StandIn):
@@ -97,7 +110,8 @@ def start(options: Options) -> Session:
     for name in finder.after_import:
         if module := sys.modules.get(name):
             patch_module(module)
-    summary.expect_any_script(session)
+    if prints_summary:
+        summary.expect_any_script(session)
     return session
 
 
@@ -115,7 +129,7 @@ def _patch_module(session: Session, module: ModuleType) -> None:
             patches.apply(session, patch, module)
 
 
-def _names(given: Iterable[str], action: str, valid: tuple[str, ...]) -> set[str]:
+def _names(given: Iterable[str], action: str, valid: tuple[str, ...]) -> frozenset[str]:
     listed = " ".join([given] if isinstance(given, str) else given)
     words = settings.words(f"{listed} {settings.text(f'MEGATRON_KERNELS_{action.upper()}')}")
-    return {settings.choose(f"a patch to {action}", word, valid) for word in words}
+    return frozenset(settings.choose(f"a patch to {action}", word, valid) for word in words)

@@ -5,7 +5,7 @@ import functools
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Container
+from collections.abc import Callable, Set
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
@@ -39,7 +39,10 @@ class Session:
     """A forward decides at each call whether it may fuse, and says so here, for the summary."""
 
     def __init__(
-        self, options: Options, off: Container[str] = (), restart: Callable[..., Any] | None = None
+        self,
+        options: Options,
+        off: Set[str] = frozenset(),
+        restart: Callable[..., Any] | None = None,
     ) -> None:
         self.options, self.off = options, off
         self.restart = restart  # makes such a session from its options, as in a spawned process

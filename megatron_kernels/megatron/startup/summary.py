@@ -58,6 +58,11 @@ def expect_any_script(session: Session) -> None:
         session.cleanup.callback(atexit.unregister, atexit.register(tell))
 
 
+def so_far(session: Session) -> str:
+    """Returns this rank's summary, for a caller that prints it at a moment of its own."""
+    return _news(session, _facts(session, Job()))
+
+
 def warn_if_unknown(plan: Plan, _: ModuleType) -> None:
     if text := forks.unknown_checkout():
         plan.session.warn(text)
@@ -164,7 +169,12 @@ def _together(names: list[str], pattern: str) -> str:
 
 
 def _tell(session: Session, facts: Iterable[Line], speaks: bool) -> None:
-    """Prints the facts that have not been told yet."""
+    if (news := _news(session, facts)) and speaks:
+        print(news, flush=True)
+
+
+def _news(session: Session, facts: Iterable[Line]) -> str:
+    """Returns the summary of the facts that have not been told yet, or an empty text."""
     every = dict.fromkeys(facts)
     news = [line for line in every if line not in session.told]
     session.told.update(news)
@@ -179,6 +189,5 @@ def _tell(session: Session, facts: Iterable[Line], speaks: bool) -> None:
         lines.append(("in part" if is_partly else label, text))
     wrapper = textwrap.TextWrapper(100, break_on_hyphens=False, break_long_words=False)
     wrapper.subsequent_indent = " " * 12
-    if lines and speaks:
-        filled = (wrapper.fill(f"  {label:<10}{text}") for label, text in lines)
-        print("\n".join(["megatron-kernels:", *filled]), flush=True)
+    filled = [wrapper.fill(f"  {label:<10}{text}") for label, text in lines]
+    return "\n".join(["megatron-kernels:", *filled]) if filled else ""

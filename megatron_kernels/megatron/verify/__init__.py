@@ -142,7 +142,7 @@ class _Judge:
         found, notes = report.failures + dropout.failures(*drops), list(self._notes)
         if not fused.drops and fused.has_dropout:
             notes.append("Dropout was not checked, since the script ended before that step.")
-        if self._options.trusted and self._truth and not found:
+        if self.session.options.trusted and self._truth and not found:
             found = self._formula_failures(self._truth, without)
         return dataclasses.replace(report, failures=found, notes=notes)
 

@@ -1,4 +1,4 @@
-"""The README's first run, as typed, in a copy of deepspeedai's fork."""
+"""The manual's first run in a fork, as typed, in a copy of deepspeedai's fork."""
 
 import re
 import shutil
@@ -11,11 +11,13 @@ from forks.training import COMPILED
 pytestmark = pytest.mark.fork
 
 
-def test_the_readme_reaches_a_verified_and_fused_run(tmp_path):
+def test_the_walk_reaches_a_verified_and_fused_run(tmp_path):
     copy = shutil.copytree(checkout("deepspeedai"), tmp_path / "fork")
-    readme = (launching.ROOT / "README.md").read_text()
-    (script,) = re.findall(r"```sh\ngit clone [^\n]*\n(.*?)```", readme, re.DOTALL)
-    (promised,) = re.findall(r"\n  fork .*?(?=\n  …)", readme, re.DOTALL)
+    manual = (launching.ROOT / "docs/train.md").read_text()
+    (script,) = re.findall(
+        r"```sh\npip install [^\n]*\ngit clone [^\n]*\n(.*?)```", manual, re.DOTALL
+    )
+    (promised,) = re.findall(r"\n  fork .*?(?=\n  …)", manual, re.DOTALL)
 
     done = launching.run(["bash", "-ec", script], copy, 1200, MEGATRON_KERNELS_BACKEND=COMPILED)
 

@@ -1,0 +1,1 @@
+"""A small megatron-core model that trains with and without the kernels, as a first run."""
