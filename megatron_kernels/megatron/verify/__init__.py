@@ -21,9 +21,10 @@ from megatron_kernels.distributed import failures
 from megatron_kernels.errors import MegatronKernelsError
 from megatron_kernels.megatron.patching import Options, Session
 from megatron_kernels.megatron.patching.session import STARTUP_CHECK
-from megatron_kernels.megatron.verify import comparison, dropout, training
+from megatron_kernels.megatron.verify import comparison, dropout, replicas, training
 from megatron_kernels.megatron.verify.arguments import Sandbox
 from megatron_kernels.megatron.verify.comparison import Bounds, Report
+from megatron_kernels.megatron.verify.routing import Routing
 from megatron_kernels.megatron.verify.training import Training
 
 __all__ = ["NOT_COMPARED", "Report", "verify"]
@@ -81,6 +82,7 @@ class _Judge:
     ) -> None:
         self._options, self._start, self._script = options, start, script
         self._steps, self._sandbox, self._runs = steps, sandbox, 0
+        self._routing = Routing()
         self._truth: Training | None = None
         self._notes: list[str] = []
 
@@ -96,7 +98,7 @@ class _Judge:
         disabled = self._options.disabled | {*without, STARTUP_CHECK}  # it would end the run
         changes: Any = {"disabled": disabled, "enabled": self._options.enabled - disabled}
         self.session = megatron.start(dataclasses.replace(self._options, **changes))
-        job = self.session, self._start, 1 if like else self._steps, self._sandbox
+        job = self.session, self._start, 1 if like else self._steps, self._sandbox, self._routing
         with failures.ending_together(f"run {self._runs}", Exception, NOT_COMPARED):
             return training.train(*job, fused=without is not _UNFUSED, in_fp32_like=like)
 
@@ -140,6 +142,8 @@ class _Judge:
         report = comparison.merge(_gather(comparison.compare(fused, self._unfused, rank, truth)))
         drops = _gather(fused.drops), _gather(self._unfused.drops)
         found, notes = report.failures + dropout.failures(*drops), list(self._notes)
+        # In 16 bits, a small step may leave a weight as it was. In fp32 it does not.
+        found += replicas.failures(_gather(fused.drifted or (truth.drifted if truth else []))[0])
         if not fused.drops and fused.has_dropout:
             notes.append("Dropout was not checked, since the script ended before that step.")
         if self.session.options.trusted and self._truth and not found:

@@ -29,6 +29,8 @@ _QUIET = {
     **dict.fromkeys(
         ("async_save", "log_progress", "enable_one_logger", "enable_ft_package"), False
     ),
+    # Transformer Engine's router cannot be given its choices.
+    **dict.fromkeys(("moe_router_fusion", "moe_router_aux_loss_fusion"), False),
 }
 _FP32 = {
     **dict.fromkeys(("bf16", "fp16", "fp32_residual_connection", "fp16_lm_cross_entropy"), False),

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -20,8 +20,9 @@ from megatron_kernels.megatron import patching
 from megatron_kernels.megatron.environment import apex
 from megatron_kernels.megatron.patching import Job, Session, forks, importing
 from megatron_kernels.megatron.startup import arguments
-from megatron_kernels.megatron.verify import dropout, gradients, measure
+from megatron_kernels.megatron.verify import dropout, gradients, measure, replicas
 from megatron_kernels.megatron.verify.arguments import Sandbox
+from megatron_kernels.megatron.verify.routing import Routing
 
 _SPEC = "megatron_kernels.megatron.spec"  # whose classes are built on core's
 _PROGRESS = ("iteration", "consumed_train_samples", "consumed_train_tokens")
@@ -37,6 +38,7 @@ class Training:
     progress: dict[str, int] = dataclasses.field(default_factory=dict)  # which chooses the batch
     drops: list[dropout.Drop] = dataclasses.field(default_factory=list)
     has_dropout: bool = False
+    drifted: list[str] = dataclasses.field(default_factory=list)  # parameters, on the first rank
     memory_gib: float = 0.0  # that the device has
     weight_sums: dict[str, float] = dataclasses.field(default_factory=dict)
     gradients: dict[str, Tensor] = dataclasses.field(default_factory=dict)
@@ -57,6 +59,7 @@ def train(
     start: Callable[[], object],
     steps: int,
     sandbox: Sandbox,
+    routing: Routing,
     *,
     fused: bool,
     in_fp32_like: Training | None = None,
@@ -65,7 +68,8 @@ def train(
 
     `in_fp32_like` is a run whose weights and batch this one takes.
     """
-    watcher, examine = _Watcher(session, steps, sandbox, fused, in_fp32_like), choice.examine
+    watcher = _Watcher(session, steps, sandbox, routing, fused, in_fp32_like)
+    examine = choice.examine
     # The script's own imports set the moment: it may prepare the process before them.
     finder = importing.Finder(is_last=True)
     arguments.on_parsing(finder, partial(sandbox.change, fused=fused, in_fp32=bool(in_fp32_like)))
@@ -150,16 +154,25 @@ def _is_python_under(roots: set[Path], name: str, module: ModuleType | None) -> 
 
 class _Watcher:
     def __init__(
-        self, session: Session, steps: int, sandbox: Sandbox, fused: bool, like: Training | None
+        self,
+        session: Session,
+        steps: int,
+        sandbox: Sandbox,
+        routing: Routing,
+        fused: bool,
+        like: Training | None,
     ) -> None:
         self._session, self.seen = session, Training()
         self.model: list[Any] = []
         self._steps, self._sandbox, self._fused, self._like = steps, sandbox, fused, like
+        self._routing = routing
         self._meter: measure.Meter | None = None
+        self._start: dict[str, Tensor] = {}  # a digest of each parameter
 
     def edit_steps(self, training: ModuleType) -> None:
         if hasattr(training, "__path__"):  # Megatron-LM has a package of this name
             return
+        self._training = training
 
         def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             result = original(*args, **kwargs)
@@ -188,6 +201,8 @@ class _Watcher:
             self._meter, self.model = measure.Meter(warm_up=1), list(args[2])
             parameters = _parameters(self.model)
             self._share_weights(parameters)
+            self._routing.attach(Job(chunks=self.model).modules)
+            self._start = replicas.digests(parameters)
             trained = {name: each for name, each in parameters.items() if each.requires_grad}
             collected = gradients.collected(trained)
             if not forks.fork_on_path():
@@ -201,7 +216,7 @@ class _Watcher:
             )
             with dropout.watched(self._meter.device, seen.dtype) as seen.drops:
                 step()
-            raise _Enough
+            self._finish()
         else:
             outcome = self._meter.time(step)
         seen.losses.append(measure.loss_of(outcome))
@@ -211,8 +226,15 @@ class _Watcher:
         seen.backend = backends.backend_for(self._meter.device).name
         seen.memory_gib, seen.has_dropout = self._meter.memory_gib, any(rates) and not self._like
         if len(seen.losses) == self._steps and not seen.has_dropout:
-            raise _Enough
+            self._finish()
         return outcome
+
+    def _finish(self) -> NoReturn:
+        job = Job(self._training.get_args(), self.model)
+        self.seen.drifted = replicas.drifted(
+            job, self._training.mpu, _parameters(self.model), self._start
+        )
+        raise _Enough
 
     def _share_weights(self, parameters: dict[str, Tensor]) -> None:
         for name, parameter in parameters.items():

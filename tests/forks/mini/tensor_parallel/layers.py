@@ -36,6 +36,8 @@ class _Linear(torch.nn.Module):
         drawn = torch.nn.Linear(*shape[::-1], bias and getattr(get_args(), "add_bias_linear", True))
         self.weight, self.bias, self.skip_bias_add = drawn.weight, drawn.bias, skip_bias_add
         self.weight.tensor_model_parallel = True
+        if by_columns and self.bias is not None:
+            self.bias.tensor_model_parallel = True
 
 
 class ColumnParallelLinear(_Linear):

@@ -18,6 +18,10 @@ def get_tensor_model_parallel_rank():
     return dist.get_rank() % get_args().tensor_model_parallel_size
 
 
+def get_pipeline_model_parallel_rank():
+    return 0
+
+
 def get_data_parallel_rank():
     return dist.get_rank() // get_args().tensor_model_parallel_size
 
