@@ -29,7 +29,7 @@ _FAMILIES: dict[str, list[Patch | StandIn]] = {
 PATCHES = list(dict.fromkeys(patch for family in _FAMILIES.values() for patch in family))
 FUSIONS = [patch for patch in PATCHES if isinstance(patch, Fusion)]
 NAMES = (*dict.fromkeys(patch.name for patch in (*FUSIONS, *PATCHES)), STARTUP_CHECK)
-OPT_IN = ("linear-cross-entropy", "rope-angles", "fp32-positions")
+OPT_IN = ("linear-cross-entropy", "rope-angles", "fp32-positions", "given-options")
 
 
 def install(

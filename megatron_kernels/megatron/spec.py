@@ -27,7 +27,7 @@ from torch import Tensor
 import megatron_kernels as mk
 from megatron_kernels import megatron
 from megatron_kernels.errors import SettingError
-from megatron_kernels.megatron.core import attention, fusions, norms
+from megatron_kernels.megatron.core import attention, fusions, masks, norms
 from megatron_kernels.megatron.fused import softmax
 from megatron_kernels.megatron.patching import Fusion, Options, Session, patches
 
@@ -66,6 +66,10 @@ class FusedScaleMaskSoftmax(fused_softmax.FusedScaleMaskSoftmax):
 
     def forward_fused_softmax(self, *args: Any) -> Tensor:
         return softmax.probabilities(_session, self, *args)
+
+    def forward_torch_softmax(self, *args: Any) -> Tensor:
+        theirs = fused_softmax.FusedScaleMaskSoftmax.forward_torch_softmax
+        return masks.within_window(theirs, self, *args)
 
 
 class DotProductAttention(dot_product_attention.DotProductAttention):

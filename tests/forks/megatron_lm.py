@@ -38,7 +38,7 @@ class MegatronLM:
                 (copy / "megatron").symlink_to(source / "megatron")
         if not (source / "pretrain_gpt.py").is_file():
             shutil.copy(_HERE / "pretrain_tiny.py", copy / "pretrain_gpt.py")
-        for script in ("observed", "cuda_on_cpu", "planting"):
+        for script in ("observed", "cuda_on_cpu", "planting", "many_jobs", "gpt_formula"):
             shutil.copy(_HERE / f"{script}.py", copy)
 
     def train(
@@ -72,7 +72,7 @@ class MegatronLM:
         words += ["--max-position-embeddings=64", *arguments.split()]
         words += [] if ON_GPU else ["--distributed-backend=gloo"]
         variables = launching.environment(
-            OBSERVED_SCRIPT="pretrain_gpt.py",
+            OBSERVED_SCRIPT="many_jobs.py" if "JOBS" in environment else "pretrain_gpt.py",
             OBSERVED_PRETEND="",
             OBSERVED_FOLDER=folder,
             **{"MEGATRON_KERNELS_BACKEND": COMPILED, "CUDA_DEVICE_MAX_CONNECTIONS": 1}
@@ -82,6 +82,13 @@ class MegatronLM:
         assert done.returncode == status, f"{done.stdout[-3000:]}\n{done.stderr[-6000:]}"
         records = [json.loads(path.read_text()) for path in sorted(folder.glob("rank*.json"))]
         return Result(done.stdout, done.stderr, records)
+
+    def train_many(self, jobs, arguments="", **options):
+        """Returns a result for each job, which is its arguments and those that it should obey."""
+        done = self.train(arguments, JOBS=json.dumps(jobs), **options)
+        outputs, errors = (text.split("\f")[:-1] for text in (done.output, done.errors))
+        seen = (json.loads(output.splitlines()[-1]) for output in outputs)
+        return [Result(*texts, [each]) for *texts, each in zip(outputs, errors, seen, strict=True)]
 
 
 def _all_but_the_build():

@@ -3,6 +3,7 @@
 from pydoc_data.topics import topics
 
 import torch
+from megatron.core.datasets.gpt_dataset import _get_ltor_masks_and_position_ids
 from megatron.core.enums import ModelType
 from megatron.training import argument_utils, get_args, global_vars, pretrain
 from megatron.training.arguments import parse_and_validate_args
@@ -34,11 +35,21 @@ def loss_of(losses):
     return total, count, {"lm loss": torch.stack([total.detach(), count])}
 
 
+def mask_of(tokens):
+    """With --reset-attention-mask, makes each word a document, and has core mask them."""
+    args, end = get_args(), global_vars.get_tokenizer().eod
+    if args.reset_attention_mask:
+        tokens.masked_fill_(tokens == ord(" "), end)
+        if args.create_attention_mask_in_dataloader:
+            rows = (_get_ltor_masks_and_position_ids(x, end, 0, True, 0, True) for x in tokens)
+            return torch.stack([mask for mask, *_ in rows])
+
+
 def forward_step(batches, model):
     text = next(batches).cuda()
     tokens, labels = text[:, :-1].contiguous(), text[:, 1:].contiguous()
     positions = torch.arange(tokens.shape[1], device="cuda").expand_as(tokens)
-    return model(tokens, positions, None, labels=labels), loss_of
+    return model(tokens, positions, mask_of(tokens), labels=labels), loss_of
 
 
 if __name__ == "__main__":

@@ -81,6 +81,8 @@ def check_spec(mask=None, fuses_attention=True, **options):
     from megatron_kernels.megatron import spec
 
     config = configure(True, use_te_activation_func=True, **options)
+    if "window_size" in options:  # core alone would let a causal layer see ahead
+        options["window_size"] = options["window_size"][0], 0
     ours, theirs = build(config, spec.block_spec(config)), build(configure(False, **options))
     assert_same(ours.state_dict(), theirs.state_dict())
     metadata = {"dp_cp_group": parallel_state.get_data_parallel_group()}

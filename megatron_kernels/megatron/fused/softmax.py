@@ -10,7 +10,7 @@ from torch import Tensor
 import megatron_kernels as mk
 from megatron_kernels.attention import masks
 from megatron_kernels.attention.masks import Sight
-from megatron_kernels.megatron.patching import Fusion, Plan, Session, plain
+from megatron_kernels.megatron.patching import Fusion, Patch, Plan, Session, plain
 
 NAME, CLASS = "softmax", "FusedScaleMaskSoftmax"
 _APPLY_MASK = "attention_mask_func"
@@ -99,10 +99,26 @@ def _plan(plan: Plan, module: ModuleType) -> None:
     plan.substitute(cls, "forward_fused_softmax", probabilities)
 
 
-def fusions(module: str, utilities: str) -> list[Fusion]:
+def _gate(theirs: Any, softmax: Any, mask: Any, *sizes: Any, **named: Any) -> Any:
+    """Keeps the fork from its own kernel where that would ignore a window or a mask."""
+    if softmax.__dict__.get("window_size") is not None:
+        return False
+    is_available = theirs(softmax, mask, *sizes, **named)
+    if is_available and isinstance(mask, Tensor) and is_causal(softmax):
+        sight = sight_of(softmax, mask, *sizes[2:4])
+        return sight.mask is None and sight.documents is None
+    return is_available
+
+
+def _plan_gate(plan: Plan, module: ModuleType) -> None:
+    plan.wrap(getattr(module, CLASS), "is_kernel_available", _gate)
+
+
+def fusions(module: str, utilities: str) -> list[Patch]:
     """Returns the patches of the class in `module`, whose masks `utilities` builds and applies.
 
-    There are two, so that `is_fused` turns the fork's kernel off even if the formula is edited.
+    There are two fusions, so that `is_fused` turns the fork's kernel off even if the formula is
+    edited. The fix is for when they are left out.
     """
     plans = _plan, partial(expect_known_formula, utilities)
-    return [Fusion(NAME, module, plan) for plan in plans]
+    return [Patch("softmax-masks", module, _plan_gate), *(Fusion(NAME, module, p) for p in plans)]

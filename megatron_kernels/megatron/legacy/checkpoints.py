@@ -1,4 +1,4 @@
-"""Loading a checkpoint on a current DeepSpeed, and failing loudly where it cannot be loaded."""
+"""Loading a checkpoint on a current DeepSpeed."""
 
 from collections.abc import Callable
 from types import ModuleType
@@ -6,22 +6,6 @@ from typing import Any
 
 from megatron_kernels.megatron import patching
 from megatron_kernels.megatron.patching import Patch, Plan
-
-
-def _exit_with_error(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    try:
-        return original(*args, **kwargs)
-    except SystemExit as stop:
-        if stop.code:
-            raise
-        cause = repr(stop.__context__) if stop.__context__ else "rank 0's output says why"
-        raise SystemExit(f"megatron-kernels: error: no checkpoint was loaded: {cause}") from stop
-
-
-def _plan_status(plan: Plan, checkpointing: ModuleType) -> None:
-    for name in ("load_checkpoint", "load_args_from_checkpoint"):
-        if hasattr(checkpointing, name):
-            plan.wrap(checkpointing, name, _exit_with_error)
 
 
 def _plan_bf16(plan: Plan, engine: ModuleType) -> None:
@@ -61,7 +45,4 @@ def _plan_bf16(plan: Plan, engine: ModuleType) -> None:
         plan.wrap(engine.DeepSpeedEngine, "_common_checkpoint_state", state_with_shapes)
 
 
-PATCHES = (
-    Patch("load-errors", "megatron.checkpointing", _plan_status),
-    Patch("bf16-resume", "deepspeed.runtime.engine", _plan_bf16),
-)
+PATCHES = (Patch("bf16-resume", "deepspeed.runtime.engine", _plan_bf16),)

@@ -26,6 +26,9 @@ MEANINGS: dict[str, Mapping[str, str] | str] = {
         "rank": "rotary positions that start from 0 on each Ulysses rank",
     },
     "qkv": {"heads": "Q, K and V head by head", "thirds": "all of Q, then K, then V"},
+    "rope-factor": "Llama 3's rotary scaling by {:g}",
+    "interpolation": "rotary positions divided by {:g}",
+    "clamp": "a gate that is clamped at {:g} (0 is no clamp)",
 }
 
 

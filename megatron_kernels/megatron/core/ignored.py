@@ -1,0 +1,168 @@
+"""Options of the model that Megatron-LM accepts and then ignores.
+
+A new model obeys each, or is refused. Its checkpoint records the values, which then follow the
+weights. A checkpoint with no record goes on as Megatron-LM would have it.
+"""
+
+import contextlib
+import inspect
+import io
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from functools import partial
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+
+from megatron_kernels.errors import SettingError
+from megatron_kernels.megatron.patching import Job, Patch, Plan, Session, conventions
+from megatron_kernels.megatron.patching.conventions import Record, Saved
+
+NAME, ANEW = "model-options", "given-options"
+_USUAL_FACTOR = 8.0  # of Llama 3's rotary scaling, in both Megatron-LM and core
+_SIZES = ("num_layers", "hidden_size")
+# For each convention, its option and the value that changes nothing.
+_OPTIONS = {
+    "rope-factor": ("--rope-scaling-factor", 1),
+    "interpolation": ("--rotary-seq-len-interpolation-factor", 1),
+    "clamp": ("--activation-func-clamp-value", 0),
+}
+
+
+def _find(args: Namespace) -> Saved | None:
+    """Reads the arguments of the checkpoint that the job will load. Every rank must call this."""
+    from megatron.training import checkpointing
+
+    pretrained = getattr(args, "pretrained_checkpoint", "")
+    starts = pretrained and not checkpointing.checkpoint_exists(args.load)
+    folder, load = pretrained if starts else args.load, torch.load
+    scratch = Namespace(**vars(args) | {"load": folder, "exit_on_missing_checkpoint": False})
+    no_local_one = {"local_checkpoint_manager": SimpleNamespace(find_latest=lambda: -1)}
+    if args.ckpt_format == "torch" and not args.auto_detect_ckpt_format:
+        torch.load = partial(load, mmap=True)  # or every rank would read the first one's weights
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            found = checkpointing.load_args_from_checkpoint(scratch, "load", no_local_one)
+    finally:
+        torch.load = load
+    if isinstance(found, tuple):
+        return Saved(folder, found[1])
+    return Saved(folder, None) if checkpointing.checkpoint_exists(folder) else None
+
+
+def _beyond_mending(job: Job) -> Iterator[str]:
+    """Yields a sentence for each option that no code of core's would obey."""
+    if given := job.given("apply_residual_connection_post_layernorm"):
+        yield f"megatron-core ignores {given}"
+    if job.option("openai_gelu") and not (job.option("bias_gelu_fusion") or job.option("swiglu")):
+        yield "megatron-core ignores --openai-gelu without its fusion of bias and GELU"
+    if given := job.given("activation_func_clamp_value", "glu_linear_offset"):
+        others = ["use_te_activation_func", "moe_use_legacy_grouped_gemm"]
+        if not job.given("swiglu", "quick_geglu"):
+            yield f"megatron-core ignores {given} without --swiglu or --quick-geglu"
+        elif other := job.given(*others, *["moe_shared_expert_overlap"] * (not _fusion_clamps())):
+            yield f"megatron-core ignores {given} with {other}"
+
+
+def _fusion_clamps() -> bool:
+    fused = sys.modules["megatron.core.fusions.fused_bias_swiglu"].bias_swiglu_impl
+    return "clamp_value" in inspect.signature(fused).parameters
+
+
+class _Options:
+    """Reads the record once the ranks have met, and applies it when a model is built."""
+
+    def __init__(self, session: Session, get_args: Callable[[], Namespace]) -> None:
+        self._session, self._get_args = session, get_args
+        self._record: Record | None = None
+
+    def initialize(self, theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result, job = theirs(*args, **kwargs), Job(self._get_args())
+        saved = _find(job.args)
+        self._record = Record(self._session, job.args, lambda: saved)
+        for fault in () if job.option("use_legacy_models") else _beyond_mending(job):
+            if not saved or self._record.stored:
+                raise SettingError(f"{fault}. Leave that option out")
+            self._session.note(f"{fault}, so it has no effect on this checkpoint", "model")
+        return result
+
+    def _settle(self, name: str, config: Any, asked: float | None, today: float | None) -> float:
+        """Returns a convention's value. `today` is what Megatron-LM alone would compute with."""
+        (option, neutral), record, args = _OPTIONS[name], self._record, self._get_args
+        today = today or neutral
+        if not record or any(getattr(config, size) != vars(args())[size] for size in _SIZES):
+            return today  # it is not the model that the arguments describe
+        remedy = f"`--enable {ANEW}` takes {option} as given, and records that"
+        if ANEW not in self._session.off:
+            record.stored.pop(name, None)
+        elif record.path and name not in record.stored:
+            if asked and asked != today:
+                words = conventions.describe(name, today)
+                self._session.note(
+                    f"{words}, since the checkpoint has no record. {remedy}", "model"
+                )
+            return today
+        if not asked and record.stored.get(name, neutral) == neutral:  # which the summary omits
+            self._session.conventions[name] = neutral
+            conventions.write(args(), self._session.conventions)
+            return neutral
+        try:
+            return record.settle(name, new=neutral, unrecorded=today, asked=asked, option=option)
+        except SettingError as error:
+            raise SettingError(f"{error}. To change the model on purpose, {remedy}") from None
+
+    def build_gpt(self, theirs: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        call = inspect.signature(theirs).bind(*args, **kwargs)
+        given, job = call.arguments, Job(self._get_args() if self._record else Namespace())
+        today = (
+            given.get("rope_scaling_factor", _USUAL_FACTOR) if given.get("rope_scaling") else None
+        )
+        asked = job.option("rope_scaling_factor", today) if today == _USUAL_FACTOR else today
+        is_typed = any(word.startswith(_OPTIONS["rope-factor"][0]) for word in sys.argv)
+        is_recorded = self._record and self._record.stored.get("rope-factor", 1) != 1
+        if asked == _USUAL_FACTOR and is_recorded and not is_typed and ANEW in self._session.off:
+            asked = None
+        if (factor := self._settle("rope-factor", given["config"], asked, today)) != (today or 1):
+            given.update(rope_scaling=True, rope_scaling_factor=factor)
+
+        today = given.get("seq_len_interpolation_factor")
+        asked = today or job.option("rotary_seq_len_interpolation_factor", None)
+        if (factor := self._settle("interpolation", given["config"], asked, today)) != 1:
+            given.update(seq_len_interpolation_factor=factor)
+        theirs(*call.args, **call.kwargs)
+
+    def build_any(self, theirs: Any, model: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+        if config.gated_linear_unit and hasattr(config, "activation_func_clamp_value"):
+            asked = config.activation_func_clamp_value
+            is_swiglu = config.activation_func is torch.nn.functional.silu
+            is_lost = config.bias_activation_fusion and is_swiglu and not _fusion_clamps()
+            if clamp := self._settle("clamp", config, asked, None if is_lost else asked):
+                config.activation_func_clamp_value = clamp
+                if is_lost:
+                    config.bias_activation_fusion = False
+                    self._session.decline("swiglu", "its input is clamped")
+        theirs(model, config, *args, **kwargs)
+
+
+def _plan(plan: Plan, initialize: ModuleType) -> None:
+    from megatron.core.models.common.language_module.language_module import LanguageModule
+    from megatron.core.models.gpt import GPTModel
+
+    options = _Options(plan.session, initialize.get_args)
+    plan.wrap(initialize, "initialize_megatron", options.initialize)
+    plan.wrap(GPTModel, "__init__", options.build_gpt)
+    plan.wrap(LanguageModule, "__init__", options.build_any)
+
+
+def _parse_args(theirs: Callable[..., Namespace], *args: Any, **kwargs: Any) -> Namespace:
+    """Adds an empty record, since the converters copy only the arguments that they have."""
+    conventions.write(parsed := theirs(*args, **kwargs), {})
+    return parsed
+
+
+PATCHES = (
+    Patch(NAME, "megatron.training.initialize", _plan),
+    Patch.wrapping(NAME, "megatron.training.arguments", "parse_args", _parse_args),
+)
