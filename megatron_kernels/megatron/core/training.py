@@ -49,6 +49,12 @@ def _parse_args(theirs: Callable[..., Any], provider: Any = None, *args: Any, **
     return parsed
 
 
+def _plan_router(plan: Plan, utilities: ModuleType) -> None:
+    """Lets core 0.16 route to experts. Without Transformer Engine, it never defines this name."""
+    if not hasattr(utilities, "te_general_gemm"):
+        plan.set(utilities, "te_general_gemm", None)
+
+
 def _plan_dataset_helper(plan: Plan, utilities: ModuleType) -> None:
     folder = Path(utilities.__file__ or "").parent
     is_wheel = not (folder / "Makefile").is_file()  # which comes with the helper built
@@ -69,6 +75,7 @@ def _plan_no_limits(plan: Plan, initialize: ModuleType) -> None:
 
 PATCHES = (
     Patch.wrapping("defaults", _ARGUMENTS, "parse_args", _parse_args),
+    Patch("defaults", "megatron.core.transformer.moe.moe_utils", _plan_router),
     Patch.wrapping("launcher", _ARGUMENTS, "parse_args", launch.parse_in_job),
     Patch("dataset-helper", "megatron.core.datasets.utils", _plan_dataset_helper),
     Patch.wrapping("build", "megatron.legacy.fused_kernels", "load", lambda *_: None),
