@@ -51,7 +51,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="PATCHES",
-        help=f"add patches that are off by default: {', '.join(megatron.OPT_IN)}",
+        help=f"add patches that are off by default: {', '.join(megatron.OPT_IN)}; for a "
+        f"checkpoint with no record: {', '.join(megatron.FOLLOWING)}",
     )
     parser.add_argument(
         "--trust",

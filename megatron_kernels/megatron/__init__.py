@@ -19,7 +19,7 @@ __all__ = ["NAMES", "install"]
 ALL_KERNELS = "kernels"  # as a name to disable
 ATTENTIONS = ("auto", "softmax", "sdpa")
 
-_ANYWHERE = [*environment.PATCHES, *deepspeedai.CONVERTERS]
+_ANYWHERE = [*environment.PATCHES, *legacy.CONVERTERS]
 # Patches of one module are applied in this order.
 _FAMILIES: dict[str, list[Patch | StandIn]] = {
     "deepspeedai": [*_ANYWHERE, *legacy.PATCHES, *deepspeedai.PATCHES],
@@ -29,7 +29,9 @@ _FAMILIES: dict[str, list[Patch | StandIn]] = {
 PATCHES = list(dict.fromkeys(patch for family in _FAMILIES.values() for patch in family))
 FUSIONS = [patch for patch in PATCHES if isinstance(patch, Fusion)]
 NAMES = (*dict.fromkeys(patch.name for patch in (*FUSIONS, *PATCHES)), STARTUP_CHECK)
-OPT_IN = ("linear-cross-entropy", "rope-angles", "fp32-positions", "given-options")
+OPT_IN = ("linear-cross-entropy", "given-options")
+# These follow the weights. `enable` gives them to a checkpoint that has no record.
+FOLLOWING = ("rope-angles", "rope-offsets", "fp32-positions")
 
 
 def install(
@@ -68,7 +70,7 @@ def options_for(
     given = Options(
         attention and settings.choose("the attention", attention, ATTENTIONS),
         _names(disable, "disable", (*NAMES, ALL_KERNELS)),
-        _names(enable, "enable", OPT_IN),
+        _names(enable, "enable", (*OPT_IN, *FOLLOWING)),
         _names(trust, "trust", NAMES),
     )
     if both := sorted(given.asked_for & given.disabled):

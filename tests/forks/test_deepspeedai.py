@@ -89,6 +89,7 @@ def test_variants_equal_the_unfused_run_in_fp32(train, arguments, job, kernels):
     "recompute",
     [
         "--checkpoint-activations --deepspeed-activation-checkpointing",
+        "--checkpoint-activations",
         "--recompute-granularity=selective",
     ],
 )
@@ -99,12 +100,6 @@ def test_recomputation_under_tensor_parallelism_repeats_the_dropout(train, recom
     assert again.summary("fused") == plain.summary("fused")
     assert again.launches("softmax_forward") > plain.launches("softmax_forward")
     assert torch.equal(again.losses, plain.losses)
-    assert again.summary("WARNING") == [""]
-
-
-def test_recomputation_that_the_fork_gets_wrong_is_pointed_out(train):
-    result = train(f"{DROPOUT} --checkpoint-activations", steps=1)
-    assert "add --deepspeed-activation-checkpointing" in result.summary("WARNING")[-1]
 
 
 def test_with_dropout_the_loss_stays_within_the_spread_between_seeds(train):
@@ -162,14 +157,13 @@ def test_sdpa_trains_the_same_model(train, arguments):
     assert "sdpa" in ours.summary("fused")
 
 
-def test_rope_angles_gives_the_pipeline_models_embedding(train):
+def test_a_new_model_gets_the_pipeline_models_rotary_embedding(train):
     pipeline = train(ROPE, dtype="fp32")
-    repaired = train(f"{ROPE} --no-pipeline-parallel", options="--enable rope-angles", dtype="fp32")
-    left = train(f"{ROPE} --no-pipeline-parallel", dtype="fp32")
+    repaired = train(f"{ROPE} --no-pipeline-parallel", dtype="fp32")
+    left = train(f"{ROPE} --no-pipeline-parallel", options="--disable rope-angles", dtype="fp32")
     # The flat model logs no gradient norm.
     torch.testing.assert_close(repaired.losses, pipeline.losses, rtol=1e-4, atol=0)
     assert not torch.allclose(left.losses, pipeline.losses, rtol=1e-4, atol=0)
-    assert ["rope-angles`" in each.output for each in (pipeline, repaired, left)] == [0, 0, 1]
 
 
 def test_loader_workers_can_be_forked_or_spawned(train):

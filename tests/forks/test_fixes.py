@@ -6,7 +6,6 @@ import math
 import sys
 import sysconfig
 import types
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,8 +14,7 @@ import torch
 from megatron_kernels.distributed import devices
 from megatron_kernels.errors import BuildError, MegatronKernelsError
 from megatron_kernels.megatron import patching
-from megatron_kernels.megatron.legacy import hazards
-from megatron_kernels.megatron.patching import Job, guards, importing
+from megatron_kernels.megatron.patching import guards, importing
 from megatron_kernels.megatron.patching.fingerprints import fingerprint
 
 
@@ -218,60 +216,9 @@ def test_step_errors(mock, capsys):
             except Exception: update_successful = False
     """
     training = mock.load("step-errors", "megatron.training", source)
-    training.train_step(training.setup_model_and_optimizer()[0])
+    with pytest.raises(SystemExit, match="step failed"):
+        training.train_step(training.setup_model_and_optimizer()[0])
     assert "ZeroDivisionError" in capsys.readouterr().err
-
-
-PIPELINE = {"deepspeed": True, "no_pipeline_parallel": False, "tensor_model_parallel_size": 2}
-FLAT_WITH_FLASH = dict.fromkeys(
-    ("no_pipeline_parallel", "reset_attention_mask", "use_flash_attn_v2"), True
-)
-RECOMPUTES = {"checkpoint_activations": True, "attention_dropout": 0.1}
-
-
-@pytest.mark.parametrize(
-    ("given", "remedy", "words"),
-    [
-        (RECOMPUTES, {"deepspeed_activation_checkpointing": True}, "other dropout masks"),
-        ({"reset_attention_mask": True}, {"no_pipeline_parallel": True}, "ignores --reset"),
-        ({"sequence_parallel": True, "deepspeed": False}, {"deepspeed": True}, "twice"),
-        ({"embed_layernorm": True, "save": "."}, {"deepspeed": False}, "deepspeed_to_megatron"),
-        (FLAT_WITH_FLASH, {"use_flash_attn_v2": False}, "flash-attn-v2 ignores --reset"),
-        ({"load": "plain"}, {"deepspeed": False}, "drop --deepspeed"),
-        ({"load": "sharded", "deepspeed": False}, {"deepspeed": True}, "add --deepspeed"),
-    ],
-)
-def test_a_hazard_is_named_until_it_is_remedied(given, remedy, words, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for file in map(Path, ("plain/latest_checkpointed_iteration.txt", "sharded/latest")):
-        file.parent.mkdir()
-        file.touch()
-
-    def warnings(**more):
-        args = argparse.Namespace(**{**PIPELINE, **given, **more}, params_dtype=torch.float32)
-        name = "GPTModel" + "Pipe" * (args.deepspeed and not args.no_pipeline_parallel)
-        job = Job(args, [type(name, (torch.nn.Module,), {})()])
-        return [text for hazard in hazards.HAZARDS if (text := hazard(job))]
-
-    assert [words in text for text in warnings()] == [True]
-    assert warnings(**remedy) == []
-
-
-@pytest.mark.parametrize(
-    ("dtype", "words"), [(torch.float16, "never scales"), (torch.bfloat16, "grad_accum_dtype")]
-)
-def test_deepspeeds_hazards_are_named_until_zero_is_on(dtype, words, tmp_path):
-    pytest.importorskip("deepspeed", "0.18.3")
-    batches = {"global_batch_size": 8, "micro_batch_size": 2, "data_parallel_size": 2}
-    path = tmp_path / "config.json"
-    args = argparse.Namespace(**PIPELINE, **batches, params_dtype=dtype, deepspeed_config=str(path))
-
-    def warnings(config):
-        path.write_text(config)
-        return [text for hazard in hazards.HAZARDS if (text := hazard(Job(args)))]
-
-    assert [words in text for text in warnings('{"zero_optimization": {"stage": 0}}')] == [True]
-    assert warnings('{"zero_optimization": {"stage": 1}}') == []
 
 
 def test_bf16_resume_says_when_it_cannot_tell_whether_it_is_needed(mock):

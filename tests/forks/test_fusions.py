@@ -11,8 +11,7 @@ pytestmark = pytest.mark.fork
 DS, ANL, BS, TK = "deepspeedai", "argonne-lcf", "bigscience-workshop", "TurkuNLP"
 ALIBI, ROTARY = "--position-embedding-type=alibi", "--position-embedding-type=rotary"
 GLU = "--no-bias-gelu-fusion --glu-activation"
-MENDED = "--enable=fp32-positions,rope-angles"
-EVERYTHING = f"{MENDED} --attention=sdpa --enable=linear-cross-entropy"
+EVERYTHING = "--attention=sdpa --enable=linear-cross-entropy"
 UNTIED = "--untie-embeddings-and-output-weights"
 
 
@@ -35,7 +34,7 @@ def assert_all_fused(result, *names):
 def test_100_steps_follow_the_unfused_run(fork, owner, arguments, job):
     train, arguments = fork(owner).train, f"{arguments} {CALM}"
     ours = train(arguments, options=EVERYTHING, steps=100, **job)
-    assert_follows(ours, train(arguments, options=MENDED, steps=100, fused=False, **job))
+    assert_follows(ours, train(arguments, steps=100, fused=False, **job))
     assert_all_fused(ours, "sdpa")
 
 
@@ -65,7 +64,7 @@ def test_variants_equal_the_unfused_run_in_fp32(fork, owner, arguments, job):
     train = fork(owner).train
     job = {**job, "dtype": "fp32", "steps": 4}
     ours = train(arguments, options=EVERYTHING, **job)
-    assert_follows(ours, train(arguments, options=MENDED, fused=False, **job), "fp32")
+    assert_follows(ours, train(arguments, fused=False, **job), "fp32")
     assert_all_fused(ours, "sdpa")
 
 
@@ -76,9 +75,9 @@ def test_the_fused_output_layer_accumulates_bf16_gradients_over_stages(fork):
     assert_follows(ours, theirs)
 
 
-@pytest.mark.parametrize(("owner", "arguments"), [(DS, ROPE), (ANL, "")])
+@pytest.mark.parametrize(("owner", "arguments"), [(DS, ROPE), (ANL, ROPE)])
 def test_ulysses_trains_what_one_rank_does(fork, owner, arguments):
-    train, job = fork(owner).train, {"dtype": "fp32", "steps": 4, "zero": 1, "options": MENDED}
+    train, job = fork(owner).train, {"dtype": "fp32", "steps": 4, "zero": 1}
     arguments += " --no-pipeline-parallel"
     split = train(f"{arguments} --use-flash-attn-v2 --ds-sequence-parallel-size=2", ranks=2, **job)
     whole = train(arguments, fused=False, **job)

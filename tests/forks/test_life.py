@@ -15,7 +15,7 @@ pytestmark = pytest.mark.fork
 
 DEEPSPEEDAI, ARGONNE = "deepspeedai", "argonne-lcf"
 BIGSCIENCE, TURKU = "bigscience-workshop", "TurkuNLP"
-RELEASES = ("d488d80", "d53b723")
+RELEASES = ("d488d80", "d53b723", "49f349c")
 # What sets BLOOM's and LUMI's scripts apart. They train in bf16, as a pipeline, without ZeRO.
 BLOOM = (
     "--position-embedding-type=alibi --embed-layernorm --weight-decay=0.1 "
@@ -33,6 +33,7 @@ RECIPES = {
     "bigscience-alone": (BIGSCIENCE, "", {"deepspeed": False}),
     "alone": (DEEPSPEEDAI, "", {"deepspeed": False, "pretend": "cuda"}),
     "zero0": (DEEPSPEEDAI, FLAT, {"pretend": "xpu"}),
+    "rotary": (DEEPSPEEDAI, f"{FLAT} --use-rotary-position-embeddings", {"zero": 1}),
     "zero2": (DEEPSPEEDAI, FLAT, {"zero": 2, "pretend": "cuda"}),
     "zero3": (DEEPSPEEDAI, FLAT, {"zero": 3, "pretend": "cuda", "config": SLICED}),
     "aurora": (ARGONNE, AURORA, {"zero": 1, "pretend": "xpu"}),
@@ -84,6 +85,34 @@ def test_it_resumes_from_the_released_version(fork, recipe, released, tmp_path):
     assert ("trained with Adam and L2 decay" in resumed.output) == had_l2_decay
 
 
+@pytest.mark.parametrize(
+    ("owner", "arguments", "patch"),
+    [
+        (DEEPSPEEDAI, f"{FLAT} --use-rotary-position-embeddings", "rope-angles"),
+        (TURKU, "--position-embedding-type=alibi --seq-length=600", "fp32-positions"),
+    ],
+    ids=["rotary", "alibi"],
+)
+@pytest.mark.parametrize("is_enabled", [False, True])
+def test_a_released_checkpoint_keeps_its_function(
+    fork, released, owner, arguments, patch, is_enabled, tmp_path
+):
+    if is_enabled and (patch, released.name) == ("fp32-positions", RELEASES[0]):
+        pytest.skip("that release has no such option")
+    arguments += f" --max-position-embeddings=600 --save={tmp_path} --save-interval=2"
+    job = {"zero": 1, "backend": "torch", "pretend": "cuda" * (owner == DEEPSPEEDAI)}
+    options = f"--enable={patch}" * is_enabled
+    whole = fork(owner).train(arguments, options=options, released=released, **job)
+    rewind(tmp_path)
+    arguments += f" --load={tmp_path}"
+    resumed = fork(owner).train(f"{arguments} --exit-interval=6", options=options, **job)
+    again = fork(owner).train(arguments, **job)  # which needs the option no longer
+    losses = torch.cat([resumed.losses, again.losses])
+    torch.testing.assert_close(losses, whole.losses[4:], rtol=3e-4, atol=0)
+    is_right = bool({"RoPE", "positions in fp32" * (owner == TURKU)} & set(again.summary("model")))
+    assert is_right == is_enabled
+
+
 def test_off_cuda_the_optimizer_is_the_one_that_cuda_has(fork, tmp_path):
     def train(arguments, **job):
         return fork(DEEPSPEEDAI).train(
@@ -102,7 +131,7 @@ def test_off_cuda_the_optimizer_is_the_one_that_cuda_has(fork, tmp_path):
 
 def test_deepspeedais_checkpoint_is_converted_evaluated_and_decoded_from(fork, tmp_path):
     deepspeedai, model = fork(DEEPSPEEDAI), "--use-rotary-position-embeddings"
-    job = {"dtype": "fp32", "pretend": "cuda", "options": "--enable rope-angles"}
+    job = {"dtype": "fp32", "pretend": "cuda"}
     trained = deepspeedai.train(f"{model} --save={tmp_path} --save-interval=8", **job)
     folders = f"--input_folder={tmp_path}/global_step8", f"--output_folder={tmp_path}/one"
     deepspeedai.tool("tools/convert_checkpoint/deepspeed_to_megatron.py", *folders)
@@ -118,6 +147,22 @@ def test_deepspeedais_checkpoint_is_converted_evaluated_and_decoded_from(fork, t
     (tmp_path / "one/iter_0000008/mp_rank_00/model_optim_rng.pt").write_bytes(b"cut short")
     failed = deepspeedai.train(loading, status=1, **job)
     assert "no checkpoint was loaded" in failed.errors
+
+
+def test_turkus_converter_keeps_the_model_or_refuses(fork, tmp_path):
+    turku, script = fork(TURKU), "tools/convert_checkpoint/deepspeed_to_megatron.py"
+    model = "--position-embedding-type=alibi --embed-layernorm --tensor-model-parallel-size=2"
+    model += " --glu-activation=swiglu --no-bias-gelu-fusion"
+    job = {"ranks": 2, "backend": "torch", "steps": 2, "dtype": "fp32"}
+    trained = turku.train(f"{model} --save={tmp_path} --save-interval=2", zero=1, **job)
+    folders = f"--input_folder={tmp_path}/global_step2", f"--output_folder={tmp_path}/plain"
+    with pytest.raises(AssertionError, match=r"would scramble the gated MLP's .* --target_tp 2"):
+        turku.tool(script, *folders)
+    assert not (tmp_path / "plain").exists()
+    turku.tool(script, *folders, "--target_tp=2", "--for_release")  # which rewinds the data
+    loading = f"{model} --load={tmp_path}/plain --no-load-optim --no-load-rng --eval-only=1"
+    evaluated = turku.train(loading, deepspeed=False, **job)
+    assert evaluated.validation_loss == pytest.approx(trained.validation_loss, rel=1e-5)
 
 
 def test_a_bf16_pipeline_resumes_from_a_universal_checkpoint(fork, tmp_path):

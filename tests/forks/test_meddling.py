@@ -110,10 +110,10 @@ def test_the_summary_names_each_module_that_was_left_alone_once(tmp_path):
 def test_only_deepspeeds_call_for_the_loss_gets_anything_but_fp32_logits(tmp_path):
     code = """
         tokens, labels, training.get_args().attn_mask = next(data)
-        logits = model.module(tokens)
+        logits = model.module((tokens,))
         print("logits", type(logits).__name__, logits.dtype, list(logits.shape))
         model.eval_return_logits = True
-        logits = type(model).forward(model, tokens)
+        logits = type(model).forward(model, (tokens,))
         print("logits", type(logits).__name__, logits.dtype, list(logits.shape))
         model.eval_return_logits = False
     """

@@ -10,7 +10,6 @@ ROPE, POSITIONS = "--use-rotary-position-embeddings", "--position-embedding-type
 LLAMA = f"{ROPE} --swiglu --normalization=rmsnorm --num-key-value-heads=2 --no-add-bias-linear"
 SDPA, LINEAR = "--attention=sdpa", "--enable=linear-cross-entropy"
 AUTO = "--attention=auto"  # plain `run`
-EXACT = "--enable=fp32-positions"
 GPT = "softmax norm bias-gelu dropout-add dropout-add-norm cross-entropy"
 # What a fusion in the summary stands for, in training. The others launch no kernel of their own.
 KERNELS = {
@@ -77,7 +76,7 @@ def assert_says_what_ran(trained, expected):
         pytest.param(
             DS,
             f"{LLAMA} --use-flash-attn-v2",
-            f"{SDPA} --enable=rope-angles",
+            SDPA,
             "norm swiglu dropout-add dropout-add-norm cross-entropy rotary qkv flash-sdpa",
             id="llama-flash",
         ),
@@ -194,15 +193,6 @@ def test_a_prefix_models_loss_has_the_forks_divisor(checkout, weights):
     assert "linear-cross-entropy" in ours.summary("fused") and ours.summary("left") == [""]
 
 
-def test_the_model_and_not_the_scripts_name_decides_the_warnings(checkout):
-    mini = checkout(DS)
-    (mini.folder / "pretrain_gpt.py").rename(mini.folder / "bert_to_llama.py")
-    options = LINEAR
-    trained = mini.train("--deepspeed --reset-attention-mask", options, script="bert_to_llama.py")
-    assert "ignores --reset-attention-mask" in ", ".join(trained.summary("WARNING"))
-    assert "linear-cross-entropy" in trained.summary("fused")
-
-
 @pytest.mark.parametrize(("memory", "loss"), [(0, "cross-entropy"), (-1, "linear-cross-entropy")])
 def test_all_ranks_take_the_linear_loss_if_the_logits_crowd_one_device(checkout, memory, loss):
     mini, logits = checkout(BS), 2 * 24 * 64 * 4  # a rank's bytes
@@ -238,15 +228,13 @@ def test_the_loss_under_ulysses(checkout):
     assert not any("cross_entropy" in x and "fp32" in x for x in ours.ranks[0]["loaded"])
 
 
-def test_rope_angles_gives_the_pipeline_models_embedding(checkout):
+def test_a_new_model_gets_the_pipeline_models_rotary_embedding(checkout):
     mini = checkout(DS)
-    pipeline, left = (
-        mini.train(f"{ROPE} {flag}", "--disable=kernels") for flag in ("--deepspeed", "")
-    )
-    mended = mini.train(ROPE, "--enable=rope-angles")
+    pipeline = mini.train(f"{ROPE} --deepspeed", "--disable=kernels")
+    mended, left = mini.train(ROPE), mini.train(ROPE, "--disable=rope-angles")
     losses = [run.tensors["loss"] for run in (pipeline, mended, left)]
     assert abs(losses[1] - losses[0]) < 1e-5 < 1e-4 < abs(losses[2] - losses[0])
-    assert ["rope-angles`" in run.output for run in (pipeline, mended, left)] == [0, 0, 1]
+    assert ["RoPE" in run.summary("model") for run in (pipeline, mended, left)] == [1, 1, 0]
 
 
 @pytest.mark.parametrize(
@@ -262,17 +250,17 @@ def test_fp32_positions_brings_16_bits_close_to_fp32(checkout, arguments, option
     arguments += " --seq-length=600 --num-layers=1"
     plain = {"MEGATRON_KERNELS_BACKEND": "torch"}
     exact = mini.train(arguments, **plain)
-    rounded = mini.train(f"{arguments} --bf16", options, **plain)
-    mended = mini.train(f"{arguments} --bf16", f"{options} {EXACT}", **plain)
+    rounded = mini.train(f"{arguments} --bf16", f"{options} --disable=fp32-positions", **plain)
+    mended = mini.train(f"{arguments} --bf16", options, **plain)
     name = "encoder.layers.0.self_attention.query_key_value.weight"
     queries = [
         run.tensors[name].view(4, 3, 8, -1)[0, 0].float() for run in (exact, rounded, mended)
     ]
     errors = [torch.dist(each, queries[0]) / queries[0].norm() for each in queries[1:]]
     assert errors[1] < 0.03 and errors[1] < errors[0] / 2
-    assert ["fp32-positions`" in r.summary("WARNING")[-1] for r in (rounded, mended)] == [1, 0]
+    assert ["positions in fp32" in r.summary("model") for r in (rounded, mended)] == [0, 1]
     if options:
-        assert "--enable fp32-positions" in ", ".join(rounded.summary("not used"))
+        assert "ALiBi in 16 bits" in ", ".join(rounded.summary("not used"))
         assert not rounded.ranks[0]["sdpa"] and mended.ranks[0]["sdpa"]
 
 

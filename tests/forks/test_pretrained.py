@@ -141,7 +141,7 @@ def test_a_checkpoint_that_would_become_another_model_is_refused(fork, transform
 @pytest.mark.fork
 def test_an_untied_pipeline_checkpoint_becomes_a_flat_one(fork, tmp_path):
     deepspeedai, model = fork(DEEPSPEEDAI), f"{LLAMA} {UNTIED}"
-    job = {"dtype": "fp32", "options": "--enable rope-angles"}
+    job = {"dtype": "fp32"}
     trained = deepspeedai.train(f"{model} --save={tmp_path} --save-interval=8", **job)
     folders = f"--input_folder={tmp_path}/global_step8", f"--output_folder={tmp_path}/one"
     deepspeedai.tool("tools/convert_checkpoint/deepspeed_to_megatron.py", *folders)
@@ -151,7 +151,7 @@ def test_an_untied_pipeline_checkpoint_becomes_a_flat_one(fork, tmp_path):
 
 
 @pytest.mark.fork
-@pytest.mark.parametrize("options", ["", "--enable=rope-angles"])
+@pytest.mark.parametrize("options", ["", "--disable=rope-angles"])
 def test_rotary_embedding_trains_under_a_curriculum(fork, options):
     schedule = {"total_curriculum_step": 4, "difficulty_step": 8}
     lengths = {

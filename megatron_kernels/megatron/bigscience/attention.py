@@ -16,10 +16,7 @@ from megatron_kernels.megatron.legacy.layer import SOFTMAX, TRANSFORMER
 from megatron_kernels.megatron.patching import Fusion, Patch, Plan, Session
 
 _EXACT, _APPLY = "fp32-positions", "apply_rotary_pos_emb"
-_ROUNDED = (
-    "it computes ALiBi exactly, where the fork rounds it to 16 bits. For a new model, add "
-    "`--enable fp32-positions`"
-)
+_ROUNDED = "it computes ALiBi exactly, and these weights were trained with ALiBi in 16 bits"
 
 
 def _forward(
@@ -37,7 +34,7 @@ def _forward(
     has_use = (
         session.holds(SDPA)
         or session.holds(DROPOUT)
-        or (alibi is not None and _EXACT in session.applied)
+        or (alibi is not None and _is_exact(session))
         or (rotates and layer_past is not None and session.holds("rope-cache"))
     )
     if not has_use or self.attention_type.name != "self_attn":
@@ -64,9 +61,13 @@ def _forward(
     return ([output, cached] if get_key_value else output), output_bias
 
 
+def _is_exact(session: Session) -> bool:
+    return session.conventions.get("positions") == "fp32"
+
+
 def _bias(session: Session, self: Any, values: Tensor, dtype: torch.dtype) -> alibi.Bias:
     divisor = self.layer_number if self.apply_query_key_layer_scaling else 1
-    if dtype != torch.float32 and _EXACT not in session.applied:
+    if dtype != torch.float32 and not _is_exact(session):
         return alibi.Bias(values, 1 / divisor, None, _ROUNDED)
     transformer = sys.modules[TRANSFORMER]
 
@@ -77,7 +78,7 @@ def _bias(session: Session, self: Any, values: Tensor, dtype: torch.dtype) -> al
     # Rounded, so that the layers find each other's features in the cache.
     slopes = alibi.slopes_of(values, build, unit=round(self.norm_factor / divisor, 9))
     if slopes is None and dtype != torch.float32:
-        session.warn(f"{_EXACT} is not applied: the layers' bias is not plain ALiBi")
+        session.note("the layers' bias is not plain ALiBi, and is added as the script gives it")
     return alibi.Bias(values, 1 / divisor, slopes, "the layers' bias is not plain ALiBi")
 
 

@@ -1,4 +1,4 @@
-"""Repairs of what stops these forks on a current stack."""
+"""Repairs of what stops these forks on a current stack, or what they get wrong."""
 
 import math
 import sys
@@ -52,7 +52,19 @@ def _plan_given_mask(plan: Plan, fused_softmax: ModuleType) -> None:
     plan.wrap(softmax, "forward_torch_softmax", forward)
 
 
+def _plan_document_masks(plan: Plan, gpt: ModuleType) -> None:
+    """Has the pipeline model hand a batch's mask from layer to layer, as it does for prefixes."""
+
+    def construct(theirs: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if gpt.get_args().reset_attention_mask:
+            gpt.get_args().pretrain_causal_attention = False
+        theirs(*args, **kwargs)
+
+    plan.wrap(gpt.GPTModelPipe, "__init__", construct)
+
+
 PATCHES = (
+    Patch("document-masks", "megatron.model.gpt_model", _plan_document_masks),
     StandIn(
         "torch-six",
         "torch._six",

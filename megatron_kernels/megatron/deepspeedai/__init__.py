@@ -4,6 +4,7 @@ from . import (
     adamw,
     argonne,
     attention,
+    documents,
     fixes,
     flash,
     head,
@@ -12,11 +13,9 @@ from . import (
     linear,
     rope,
     rotary,
+    sequence,
 )
-from .untied_converter import PATCHES as CONVERTERS
-
-__all__ = ["CONVERTERS", "PATCHES"]
 
 _FUSED = (linear, rotary, attention, layer, head, flash)
-_FIXES = (rope, fixes, adamw, argonne, hf_converter)
+_FIXES = (rope, documents, sequence, fixes, adamw, argonne, hf_converter)
 PATCHES = [patch for part in (*_FUSED, *_FIXES) for patch in part.PATCHES]

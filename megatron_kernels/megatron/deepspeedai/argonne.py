@@ -1,7 +1,6 @@
 """Repairs of argonne-lcf's fork alone."""
 
 import functools
-import sys
 import traceback
 from collections.abc import Callable
 from types import ModuleType
@@ -14,26 +13,24 @@ from megatron_kernels.megatron.environment.optimizers import FusedAdam
 from megatron_kernels.megatron.patching import Patch, Plan
 
 
-def _reporting(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _stopping(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     try:
         return step(*args, **kwargs)
-    except Exception:
-        sys.stderr.write(
-            "megatron-kernels: the optimizer's step failed, and the fork will train on without "
-            f"it:\n{traceback.format_exc()}"
-        )
-        raise
+    except Exception as error:
+        traceback.print_exc()
+        # The fork catches any Exception.
+        raise SystemExit("megatron-kernels: error: the optimizer's step failed") from error
 
 
 def _plan_step_errors(plan: Plan, training: ModuleType) -> None:
-    """Prints the error of a failed optimizer step, which the fork would count as a skipped one."""
+    """Stops the job at a failed optimizer step, which the fork would count as a skipped one."""
     if not patching.contains(training, "except Exception: update_successful = False"):
         return
 
     def setup(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         model, *others = original(*args, **kwargs)
         if training.get_args().deepspeed:
-            model[0].step = functools.partial(_reporting, model[0].step)
+            model[0].step = functools.partial(_stopping, model[0].step)
         return model, *others
 
     plan.wrap(training, "setup_model_and_optimizer", setup)

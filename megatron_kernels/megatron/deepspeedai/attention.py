@@ -13,7 +13,7 @@ from megatron_kernels.megatron import patching
 from megatron_kernels.megatron.deepspeedai import flash, rotary
 from megatron_kernels.megatron.fused import attention, softmax
 from megatron_kernels.megatron.fused.attention import DROPOUT, SDPA
-from megatron_kernels.megatron.legacy.layer import SOFTMAX, TRANSFORMER
+from megatron_kernels.megatron.legacy.layer import SOFTMAX, TRANSFORMER, slices_in_thirds
 from megatron_kernels.megatron.patching import Fusion, Patch, Plan, Session, plain
 
 _CORES = ("CoreAttention", "FlashAttention", "TritonAttention")
@@ -32,16 +32,19 @@ def _forward(
 ) -> tuple[Tensor, Tensor | None]:
     """Replaces ParallelAttention.forward, taking Q, K and V as views.
 
-    Their gradient then takes one write, where the fork's slices take five.
+    Their gradient then takes one write, where the fork's slices take five. `thirds` is the fork's
+    order of the three, which need not be that of the weights.
     """
+    stored = session.conventions.get("qkv", "thirds" if thirds else "heads") == "thirds"
     if inference_params or not _splits_qkv(session, self):
-        if thirds and self.use_gqa and encoder_output is None and session.holds("grouped-query"):
-            self = _with_a_key_for_each_head(self)
+        is_grouped = thirds and self.use_gqa and session.holds("grouped-query")
+        if encoder_output is None and (is_grouped or (stored != thirds and not self.use_gqa)):
+            self = _in_the_forks_order(self, stored, thirds)
         rest = encoder_output, inference_params, rotary_pos_emb
         return theirs(self, hidden_states, attention_mask, *rest)
 
     session.use("qkv")
-    q, k, v = _split(self, self.query_key_value(hidden_states)[0], thirds)
+    q, k, v = _split(self, self.query_key_value(hidden_states)[0], stored)
     if rotary_pos_emb is not None:
         q, k = rotary.by_angles(session, q, k, rotary_pos_emb)
     q, k, v = (x.flatten(2, 3) for x in (q, k, v.expand_as(k)))
@@ -101,23 +104,19 @@ def _split(self: Any, mixed: Tensor, thirds: bool) -> tuple[Tensor, ...]:
     return mixed.unflatten(-1, (-1, heads + 2, features)).split([heads, 1, 1], dim=3)
 
 
-def _with_a_key_for_each_head(self: Any) -> Any:
-    """Returns grouped attention as the ungrouped kind, which the fork can cut into thirds."""
+def _in_the_forks_order(self: Any, stored: bool, thirds: bool) -> Any:
+    """Returns attention whose projection has a key for each head, in the fork's order."""
 
     def project(x: Tensor) -> tuple[Tensor, Tensor | None]:
         mixed, bias = self.query_key_value(x)
-        q, k, v = _split(self, mixed, thirds=False)
-        return torch.stack([q, k.expand_as(q), v.expand_as(q)], dim=2).flatten(2), bias
+        q, k, v = _split(self, mixed, stored)
+        parts = [q, k.expand_as(q), v.expand_as(q)]
+        return torch.stack(parts, dim=2 if thirds else 4).flatten(2), bias
 
     return patching.variant(self, query_key_value=project, use_gqa=False)
 
 
-# deepspeedai's own fork takes Q, K and V for the thirds of one projection; argonne-lcf's does not.
 _FORWARDS = {thirds: partial(_forward, thirds) for thirds in (False, True)}
-
-
-def slices_in_thirds(transformer: ModuleType) -> bool:
-    return patching.contains(transformer.ParallelAttention, "mixed_x_layer.shape[-1] // 3")
 
 
 def _plan_forward(plan: Plan, transformer: ModuleType) -> None:
@@ -153,4 +152,5 @@ PATCHES = (
     Fusion("qkv", TRANSFORMER, _plan_qkv, lambda job: job.given("ds_sequence_parallel_fpdt")),
     Patch("strided-attention", TRANSFORMER, _plan_strided),
     Patch("grouped-query", TRANSFORMER, _plan_groups),
+    Patch("qkv-order", TRANSFORMER, _plan_forward),
 )

@@ -47,6 +47,16 @@ def _plan_scalar_copies(plan: Plan, transformer: ModuleType) -> None:
     plan.replace(transformer, "torch", _TorchWithoutScalarCopies("torch"))
 
 
+def _keep_input(theirs: Callable[..., None], norm: Any, *args: Any, **kwargs: Any) -> None:
+    """Makes LayerNorm save its input. The output cannot give it back where a weight is near 0."""
+    theirs(norm, *args, **kwargs)
+    norm.mem_efficient_ln = False
+
+
+def _plan_norm_input(plan: Plan, module: ModuleType) -> None:
+    plan.wrap(module.MixedFusedLayerNorm, "__init__", _keep_input)
+
+
 def _name_cross_attention_mask(
     _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -130,6 +140,7 @@ PATCHES = (
     StandIn("ipex", _IPEX, lambda _: {}, _fork_is_importing_ipex),
     Patch("ipex", "megatron.model.rmsnorm", _withdraw_ipex),
     Patch("no-deepspeed", "megatron.training", _plan_no_deepspeed),
+    Patch("norm-input", "megatron.model.fused_layer_norm", _plan_norm_input),
     Patch("t5", "megatron.model.t5_model", _plan_t5),
     Patch("scalar-copies", "megatron.model.transformer", _plan_scalar_copies),
 )

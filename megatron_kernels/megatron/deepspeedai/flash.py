@@ -58,10 +58,7 @@ class FlashAttention(torch.nn.Module):
 
 
 class TritonAttention(FlashAttention):
-    """A stand-in for the fork's Triton attention, which has the sequence first and no dropout."""
-
-    def __init__(self, session: Session, causal: bool, attention_dropout: float) -> None:
-        super().__init__(session, causal, 0.0)
+    """A stand-in for the fork's Triton attention, which has the sequence first."""
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return self.attend(q, k, v).flatten(2).contiguous()
@@ -89,7 +86,10 @@ def flag(job: Job) -> str | None:
     return job.given(*_FUNCTIONS, _BUILDER)
 
 
-def _lacks_package(job: Job) -> bool:
+def _needs_ours(job: Job) -> bool:
+    """Says whether the flag's package is missing, or would ignore the attention dropout."""
+    if job.option("use_flash_attn_triton") and job.option("attention_dropout"):
+        return True
     names = vars(sys.modules[TRANSFORMER])
     if any(job.option(option) and names[name] is None for option, name in _FUNCTIONS.items()):
         return True
@@ -113,7 +113,7 @@ def _plan(plan: Plan, transformer: ModuleType) -> None:
     def construct(
         session: Session, original: Callable[..., None], *args: Any, **kwargs: Any
     ) -> None:
-        if not (_lacks_package(Job(transformer.get_args())) and session.holds(NAME)):
+        if not (_needs_ours(Job(transformer.get_args())) and session.holds(NAME)):
             return original(*args, **kwargs)
         theirs = {name: getattr(transformer, name) for name in ours}
         vars(transformer).update(ours)

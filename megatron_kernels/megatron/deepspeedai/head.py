@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+import megatron_kernels as mk
 from megatron_kernels.megatron.deepspeedai import linear
 from megatron_kernels.megatron.fused import loss
 from megatron_kernels.megatron.legacy import head, pipeline
@@ -39,16 +40,21 @@ class _GatherSequence(torch.autograd.Function):
         return gradient.narrow(0, ctx.start, ctx.length), None
 
 
-def _ulysses_losses(session: Session, logits: Logits, labels: Tensor) -> Tensor:
+def _whole_sequence(losses: Tensor) -> Tensor:
     group = sys.modules[f"{_SEQUENCE}.cross_entropy"].get_sequence_parallel_group()
-    return _GatherSequence.apply(head.token_losses(session, logits, labels, None, _ULYSSES), group)
+    return _GatherSequence.apply(losses, group)
+
+
+def _ulysses_losses(session: Session, logits: Logits, labels: Tensor) -> Tensor:
+    return _whole_sequence(head.token_losses(session, logits, labels, None, _ULYSSES))
 
 
 def _ulysses_function(
     session: Session, vocab_parallel_logits: Tensor, target: Tensor, label_smoothing: float = 0.0
 ) -> Tensor:
-    """Like the fork's, it ignores the smoothing."""
-    return _ulysses_losses(session, Logits(vocab_parallel_logits), target)
+    smoothing = loss.our_smoothing(label_smoothing, vocab_parallel_logits.shape[-1], None)
+    terms = mk.vocab_parallel_cross_entropy, vocab_parallel_logits, target, smoothing
+    return _whole_sequence(session.run(_ULYSSES, *terms, group=None))
 
 
 def _postprocess(

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from megatron_kernels.errors import MegatronKernelsError
 from megatron_kernels.megatron import patching
-from megatron_kernels.megatron.deepspeedai import attention, llama_config
+from megatron_kernels.megatron.deepspeedai import llama_config
+from megatron_kernels.megatron.legacy import layer, record
 from megatron_kernels.megatron.patching import Patch, Plan, Session, guards
 from megatron_kernels.megatron.patching.fingerprints import fingerprint
 from megatron_kernels.megatron.patching.session import is_first_rank
@@ -31,14 +32,20 @@ def _initialize(session: Session, theirs: Callable[..., Any], *args: Any, **kwar
     config = _transformers().AutoConfig.from_pretrained(given.hf_ckpt_dir)
     if why := llama_config.obstacle(config, given) or _checkpoint_obstacle(config, given):
         raise MegatronKernelsError(f"{given.hf_ckpt_dir}: {why}")
-    if warning := _vocabulary_warning(config, given, max(script.get_tokenizer().vocab.values())):
-        session.warn(warning)
+    if why := _vocabulary_obstacle(config, given, max(script.get_tokenizer().vocab.values())):
+        raise MegatronKernelsError(f"{given.hf_ckpt_dir}: {why}")
+    if given.padded_vocab_size > config.vocab_size:
+        extra = given.padded_vocab_size - config.vocab_size
+        session.warn(f"the fork's model has {extra} more words than Hugging Face's, as padding")
     # Only weights are moved, and with bf16 or ZeRO, DeepSpeed would look for an optimizer.
     given.deepspeed_config = {"train_micro_batch_size_per_gpu": given.micro_batch_size}
     given.finetune = True
     _repair(script, given, config)
+    if not given.to_hf_ckpt and given.load:  # which the script does not read
+        record.settle(session, given)
+    own = "thirds" if layer.slices_in_thirds(sys.modules[layer.TRANSFORMER]) else "heads"
     is_grouped = given.num_key_value_heads != given.num_attention_heads
-    if not is_grouped and attention.slices_in_thirds(sys.modules["megatron.model.transformer"]):
+    if not is_grouped and session.conventions.get("qkv", own) == "thirds":
         _reorder_qkv(script, given.kv_channels, _NAME in session.options.trusted)
     return result
 
@@ -64,16 +71,18 @@ def _checkpoint_obstacle(config: Any, given: Any) -> str | None:
     return None
 
 
-def _vocabulary_warning(config: Any, given: Any, last_word: int) -> str | None:
+def _vocabulary_obstacle(config: Any, given: Any, last_word: int) -> str | None:
+    if given.to_hf_ckpt:  # the vocabulary is that of the training, and can no longer be chosen
+        return None
     if last_word >= config.vocab_size:
         return (
             f"the tokenizer has words beyond the model's {config.vocab_size}, such as the [PAD] "
-            "that the fork adds. They have no row in the converted weights, in either direction. "
+            "that the fork adds. They would have no row in the converted weights. "
             "Name a word of the model as pad_token in tokenizer_config.json"
         )
-    if given.padded_vocab_size > config.vocab_size:
+    if given.padded_vocab_size >= config.vocab_size + given.tensor_model_parallel_size:
         return (
-            f"the vocabulary is padded from {config.vocab_size} to {given.padded_vocab_size} "
+            f"the vocabulary would be padded from {config.vocab_size} to {given.padded_vocab_size} "
             f"words, which changes the loss. Give {llama_config.vocabulary_flag(config, given)}, "
             "here and in training"
         )
@@ -140,9 +149,9 @@ def _reorder_qkv(script: Any, features: int, is_trusted: bool) -> None:
     def in_thirds(theirs: Callable[..., Tensor], *args: Any) -> Tensor:
         return theirs(*args).unflatten(0, (-1, 3, features)).transpose(0, 1).flatten(0, 2)
 
-    def by_head(theirs: Callable[..., None], self: Any, name: str, qkv: Tensor, layer: int) -> None:
+    def by_head(theirs: Callable[..., None], self: Any, name: str, qkv: Tensor, index: int) -> None:
         thirds = qkv.detach().unflatten(0, (3, -1, features))
-        theirs(self, name, thirds.transpose(0, 1).flatten(0, 2), layer)
+        theirs(self, name, thirds.transpose(0, 1).flatten(0, 2), index)
 
     patching.wrap(script.refactor, "_qkv_refactor", in_thirds)
     patching.wrap(script.refactor, "_qkv_refactor_to_hf", by_head)

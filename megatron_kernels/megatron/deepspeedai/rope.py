@@ -2,6 +2,7 @@
 
 Its RotaryEmbedding returns [cos, sin] while the code that applies it expects angles.
 The pipeline model crashes on that. The other model takes the cosines for angles and trains on.
+argonne-lcf's has angles, but under Ulysses gives every rank those of the sequence's start.
 """
 
 from collections.abc import Callable
@@ -12,8 +13,9 @@ import torch
 from torch import Tensor
 
 from megatron_kernels.megatron import patching
-from megatron_kernels.megatron.legacy.positions import confuses_tables_with_angles
-from megatron_kernels.megatron.patching import Patch, Plan
+from megatron_kernels.megatron.legacy.layer import current_job
+from megatron_kernels.megatron.legacy.positions import has_tables
+from megatron_kernels.megatron.patching import Patch, Plan, Session
 
 _TRANSFORMER = "megatron.model.transformer"
 _FROM_ANGLES = "megatron.model.rotary_pos_embedding"
@@ -25,7 +27,7 @@ def _angles(tables: Any) -> Tensor:
 
 
 def _plan_pipeline(plan: Plan, utils: ModuleType) -> None:
-    if not hasattr(utils, "update_rotary_pos_emb") or not confuses_tables_with_angles():
+    if not hasattr(utils, "update_rotary_pos_emb") or not has_tables():
         return
     patching.expect(utils.update_rotary_pos_emb, "(seq_length).to(")
     embedding = utils.RotaryEmbedding
@@ -46,31 +48,47 @@ def _as_without_curriculum(
 
 
 def _plan_curriculum(plan: Plan, transformer: ModuleType) -> None:
-    if not confuses_tables_with_angles():
+    if not has_tables():
         return
     plan.wrap(transformer.ParallelTransformer, "forward", _as_without_curriculum)
 
 
 def _plan_angles(plan: Plan, transformer: ModuleType) -> None:
-    if not confuses_tables_with_angles():
+    if not has_tables():
         return
     # Tables that an edit has scaled would lose their scale.
     plan.expect_known(_FROM_ANGLES, "RotaryEmbedding.forward")
-    get_args = transformer.get_args
+    plan.forward(transformer.ParallelTransformer, "forward", _with_angles)
 
-    def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        options = get_args()
-        # DeepSpeed's sequence-parallel attention takes the tables, and uses them rightly.
-        takes_tables = options.ds_sequence_parallel_size > 1 or options.force_ds_sequence_parallel
-        if isinstance(kwargs.get("rotary_pos_emb"), tuple | list) and not takes_tables:
-            kwargs["rotary_pos_emb"] = _angles(kwargs["rotary_pos_emb"])
-        return original(*args, **kwargs)
 
-    plan.wrap(transformer.ParallelTransformer, "forward", forward)
+def _with_angles(session: Session, theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    job, tables = current_job(), kwargs.get("rotary_pos_emb")
+    # DeepSpeed's sequence-parallel attention takes the tables, and uses them rightly.
+    is_ulysses = job.args.ds_sequence_parallel_size > 1 or job.args.force_ds_sequence_parallel
+    is_wanted = session.conventions.get("rotary") == "angles"
+    if is_wanted and isinstance(tables, tuple | list) and not is_ulysses:
+        kwargs["rotary_pos_emb"] = _angles(tables)
+    return theirs(*args, **kwargs)
+
+
+def _plan_offsets(plan: Plan, transformer: ModuleType) -> None:
+    def forward(
+        session: Session, theirs: Callable[..., Any], self: Any, x: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        angles = kwargs.get("rotary_pos_emb")
+        is_split = angles is not None and current_job().args.ds_sequence_parallel_size > 1
+        if is_split and session.conventions.get("offsets") == "sequence":
+            rank = transformer.parallel_state.get_sequence_parallel_rank()
+            kwargs["rotary_pos_emb"] = kwargs["rotary_pos_emb"].narrow(0, rank * len(x), len(x))
+        return theirs(self, x, *args, **kwargs)
+
+    if not has_tables():
+        plan.forward(transformer.ParallelTransformer, "forward", forward)
 
 
 PATCHES = (
     Patch("rope-pipeline", "megatron.utils", _plan_pipeline),
     Patch("rope-curriculum", _TRANSFORMER, _plan_curriculum),
     Patch("rope-angles", _TRANSFORMER, _plan_angles),
+    Patch("rope-offsets", _TRANSFORMER, _plan_offsets),
 )

@@ -1,11 +1,83 @@
-"""Loading a checkpoint on a current DeepSpeed."""
+"""Finding a checkpoint, and loading it on a current DeepSpeed."""
 
+import zipfile
+from argparse import Namespace
 from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
+
+from megatron_kernels.errors import MegatronKernelsError, SettingError
 from megatron_kernels.megatron import patching
-from megatron_kernels.megatron.patching import Patch, Plan
+from megatron_kernels.megatron.legacy.layer import current_job
+from megatron_kernels.megatron.patching import Job, Patch, Plan
+from megatron_kernels.megatron.patching.conventions import Saved
+
+# The files that name the latest checkpoint of each kind, and the first rank's file in such a one.
+_PLAIN, _DEEPSPEED, _UNIVERSAL = "latest_checkpointed_iteration.txt", "latest", "latest_universal"
+_FIRST_FILES = (
+    "mp_rank_00/model_optim_rng.pt",
+    "mp_rank_00_000/model_optim_rng.pt",
+    "mp_rank_00_model_states.pt",
+    "zero_pp_rank_0_mp_rank_00_model_states.pt",
+)
+
+
+def _first_file(step: Path) -> Path | None:
+    return next(filter(Path.is_file, (step / name for name in _FIRST_FILES)), None)
+
+
+def _latest(folder: Path, pointer: str) -> Path | None:
+    if not (folder / pointer).is_file():
+        return None
+    step = (folder / pointer).read_text().strip()
+    is_number = pointer == _PLAIN and step.isdigit()
+    return _first_file(folder / (f"iter_{int(step):07d}" if is_number else step))
+
+
+def saved_in(job: Job, folder: Path) -> Saved | None:
+    """Returns the arguments in the checkpoint that this job would load from a folder."""
+    options: dict[str, Any] = {}
+    if not job.option("deepspeed"):
+        file = _latest(folder, _PLAIN)
+    else:
+        options["weights_only"] = False  # as DeepSpeed is about to load it
+        first = _UNIVERSAL if job.option("universal_checkpoint") else _DEEPSPEED
+        file = _latest(folder, first) or _latest(folder, _UNIVERSAL)
+        if job.option("load_tag"):
+            file = _first_file(folder / job.args.load_tag)
+    if not (file := file or _first_file(folder)):  # the forks' eval harness takes a step's folder
+        return None
+    try:
+        state = torch.load(file, map_location="cpu", mmap=zipfile.is_zipfile(file), **options)
+    except Exception as error:
+        raise MegatronKernelsError(f"no checkpoint was loaded: {file}: {error!r}") from error
+    return Saved(str(file.parent), state.get("args", Namespace()))
+
+
+def folder_to_load(job: Job, *args: Any, **kwargs: Any) -> str:
+    """Returns the folder that `load_checkpoint` reads when it is given these arguments."""
+    return job.option(args[3] if len(args) > 3 else kwargs.get("load_arg", "load"))
+
+
+def _overlook_nothing(theirs: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Stops where the fork would find no checkpoint and start anew, though there is one."""
+    job, pointer = current_job(), _PLAIN
+    folder = Path(folder_to_load(job, model, *args, **kwargs))
+    if job.option("deepspeed"):
+        pointer = _UNIVERSAL if model[0].load_universal_checkpoint() else _DEEPSPEED
+    remedies = {
+        _DEEPSPEED: "give --deepspeed and no --universal-checkpoint, as in the run that saved it",
+        _UNIVERSAL: "give --deepspeed and --universal-checkpoint",
+        _PLAIN: "drop --deepspeed, as in the run that saved it",
+    }
+    found = [remedy for name, remedy in remedies.items() if _latest(folder, name)]
+    found += ["give --load the folder above it"] * bool(_first_file(folder))
+    if found and not (_latest(folder, pointer) or job.option("load_tag")):
+        raise SettingError(f"the fork would overlook the checkpoint in {folder}; {found[0]}")
+    return theirs(model, *args, **kwargs)
 
 
 def _plan_bf16(plan: Plan, engine: ModuleType) -> None:
@@ -45,4 +117,7 @@ def _plan_bf16(plan: Plan, engine: ModuleType) -> None:
         plan.wrap(engine.DeepSpeedEngine, "_common_checkpoint_state", state_with_shapes)
 
 
-PATCHES = (Patch("bf16-resume", "deepspeed.runtime.engine", _plan_bf16),)
+PATCHES = (
+    Patch.wrapping("no-restart", "megatron.checkpointing", "load_checkpoint", _overlook_nothing),
+    Patch("bf16-resume", "deepspeed.runtime.engine", _plan_bf16),
+)

@@ -1,5 +1,6 @@
 """The parts of ParallelTransformerLayer. Its first residual sum shares a kernel with a norm."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType
@@ -9,11 +10,20 @@ from torch import Tensor
 
 from megatron_kernels.megatron.fused import elementwise, norms, softmax
 from megatron_kernels.megatron.fused.elementwise import DROPOUT_ADD, INFERENCE, TRAINING
-from megatron_kernels.megatron.patching import Fusion, Job, Plan, Session, plain
+from megatron_kernels.megatron.patching import Fusion, Job, Plan, Session, contains, plain
 
 TRANSFORMER, NAME = "megatron.model.transformer", norms.AFTER_SUM
 SOFTMAX, MASKS = "megatron.model.fused_softmax", "megatron.model.utils"
 Branch = Callable[[Tensor], tuple[Tensor, Any]]  # gives an output, and a bias still to be added
+
+
+def current_job() -> Job:
+    return Job(sys.modules["megatron.global_vars"].get_args())
+
+
+def slices_in_thirds(transformer: ModuleType) -> bool:
+    """deepspeedai's own fork takes Q, K and V for the thirds of one projection; no other does."""
+    return contains(transformer.ParallelAttention, "mixed_x_layer.shape[-1] // 3")
 
 
 def block(session: Session, layer: Any, x: Tensor, attend: Branch, mlp: Branch) -> Tensor:

@@ -1,7 +1,6 @@
-"""`fp32-positions` for rotary embedding.
+"""The precision of rotary positions. bigscience/attention.py has that of ALiBi.
 
-In 16 bits the forks round positions: bf16 cannot tell 2044 from 2047. Mending that changes what a
-checkpoint computes, so it is opt-in. bigscience/attention.py does the same for ALiBi.
+A fork computes them in the dtype of a buffer, and bf16 cannot tell 2044 from 2047.
 """
 
 import sys
@@ -12,8 +11,10 @@ from typing import Any
 import torch
 
 from megatron_kernels.megatron import patching
-from megatron_kernels.megatron.patching import Patch, Plan
+from megatron_kernels.megatron.legacy.layer import current_job
+from megatron_kernels.megatron.patching import Job, Patch, Plan, Session
 
+NAME = "fp32-positions"
 MODULES = ("megatron.model.positional_embeddings", "megatron.model.rotary_pos_embedding")
 
 
@@ -22,35 +23,55 @@ def _construct(theirs: Callable[..., None], self: Any, *args: Any, **kwargs: Any
     self.exact_inv_freq = self.inv_freq.clone()  # no buffer, so never cast or loaded
 
 
-def _exact_tables(theirs: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-    given, state = self.inv_freq, vars(self)
-    source, version, twin = state.get("in_fp32", (None, None, None))
+def _frequencies(self: Any, precision: str) -> torch.Tensor:
+    given = self.inv_freq
+    if precision == "rounded":
+        return given.to(current_job().args.params_dtype)
+    # Frequencies that the user has changed, as for a longer context, are taken as they are.
+    exact = self.exact_inv_freq.to(given.device)
+    is_rounded = torch.isclose(given.float(), exact, rtol=2**-7, atol=2**-24)
+    return exact.where(is_rounded, given.float())
+
+
+def _tables(session: Session, theirs: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+    given, state, precision = self.inv_freq, vars(self), session.conventions.get("positions")
+    if precision is None:
+        return theirs(self, *args, **kwargs)
+    source, version, twin = state.get("twin", (None, None, None))
     if source is not given or version != given._version:
-        # Frequencies that the user has changed, as for a longer context, are taken as they are.
-        exact = self.exact_inv_freq.to(given.device)
-        rounded = torch.isclose(given.float(), exact, rtol=2**-7, atol=2**-24)
-        twin = patching.variant(self, inv_freq=exact.where(rounded, given.float()), in_fp32=None)
-        state["in_fp32"] = given, given._version, twin
+        twin = patching.variant(self, inv_freq=_frequencies(self, precision), twin=None)
+        state["twin"] = given, given._version, twin
     tables = theirs(twin, *args, **kwargs)
-    if precision := state.get("precision"):  # BigScience's rounds its tables only for bf16
-        return tuple(table.to(precision) for table in tables)
+    if dtype := state.get("precision"):  # BigScience's rounds its tables only for bf16
+        return tuple(table.to(dtype) for table in tables)
     return tables
 
 
-def casts_with_the_model(module: ModuleType | None) -> bool:
+def _registers_buffer(module: ModuleType | None) -> bool:
     return module is not None and patching.contains(module.RotaryEmbedding, "register_buffer(")
 
 
-def confuses_tables_with_angles() -> bool:
+def has_buffer() -> bool:
+    return any(_registers_buffer(sys.modules.get(name)) for name in MODULES)
+
+
+def casts_buffers(job: Job) -> bool:
+    """DeepSpeed too cast a model's buffers with its parameters, until it got a setting for them."""
+    constants = sys.modules.get("deepspeed.runtime.constants")
+    return not (job.option("deepspeed") and hasattr(constants, "BUFFER_DTYPE"))
+
+
+def has_tables() -> bool:
+    """Says whether the embedding gives cosines and sines, though its user expects angles."""
     module = sys.modules.get(MODULES[1])
     return bool(module and patching.contains(module, "[base.cos(), base.sin()]", "freqs_.cos()"))
 
 
 def _plan_rotary(plan: Plan, module: ModuleType) -> None:
-    if casts_with_the_model(module):
+    if _registers_buffer(module):
         plan.expect_known(module, "RotaryEmbedding.forward")
         plan.wrap(module.RotaryEmbedding, "__init__", _construct)
-        plan.wrap(module.RotaryEmbedding, "forward", _exact_tables)
+        plan.forward(module.RotaryEmbedding, "forward", _tables)
 
 
-PATCHES = tuple(Patch("fp32-positions", module, _plan_rotary) for module in MODULES)
+PATCHES = tuple(Patch(NAME, module, _plan_rotary) for module in MODULES)

@@ -19,7 +19,7 @@ ATTRIBUTE, VERSION = "megatron_kernels_conventions", 1
 # For each convention, the summary's words for its values; or one phrase, if they are numbers.
 # Checkpoints hold these names and values, so none may change or go. A new one needs a new VERSION.
 MEANINGS: dict[str, Mapping[str, str] | str] = {
-    "positions": {"fp32": "positions in fp32", "rounded": "positions rounded to 16 bits"},
+    "positions": {"fp32": "positions in fp32", "rounded": "positions rounded as the weights are"},
     "rotary": {"angles": "RoPE", "cosines": "rotary embedding that takes cosines for angles"},
     "offsets": {
         "sequence": "rotary positions that run through the sequence",

@@ -16,5 +16,10 @@ class PipelineModule(torch.nn.Module):
         x = forward_input
         for step in self.forward_funcs:
             again = self.recomputes and self.training and "LayerPipe" in type(step).__name__
-            x = checkpoint(step, x, use_reentrant=True) if again else step(x)
+            parts = x if isinstance(x, tuple) else (x,)
+            x = checkpoint(_unpacked(step), *parts, use_reentrant=True) if again else step(x)
         return x
+
+
+def _unpacked(step):
+    return lambda *parts: step(parts if len(parts) > 1 else parts[0])

@@ -5,6 +5,7 @@ import torch
 from deepspeed.runtime.pipe.engine import PipelineEngine
 
 from . import parallel as mpu
+from .checkpointing import load_checkpoint, save_checkpoint
 from .global_vars import get_args
 from .initialize import initialize_megatron
 
@@ -56,6 +57,8 @@ def setup_model_and_optimizer(model_provider):
     model = get_model(model_provider)
     if hasattr(model[0], "forward_funcs"):
         model = [PipelineEngine(model[0])]
+    if get_args().load:
+        load_checkpoint(model, None, None)
     return model, GradientDescent(model[0].parameters()), None
 
 
@@ -73,6 +76,8 @@ def pretrain(model_provider, forward_step_func):
     model, optimizer, scheduler = setup_model_and_optimizer(model_provider)
     for _ in range(args.train_iters):
         losses = train_step(forward_step_func, data, model, optimizer, scheduler)[0]
+    if args.save:
+        save_checkpoint(model)
     results = {name: p.grad for name, p in model[0].named_parameters() if p.requires_grad}
     results["loss"] = losses["lm loss"]
     model[0].eval()

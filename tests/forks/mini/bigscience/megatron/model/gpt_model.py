@@ -48,14 +48,23 @@ def get_cross_entropy(is_prefix):
     return CrossEntropy
 
 
+class EmbeddingPipe(Embedding):
+    def forward(self, inputs):
+        x = super().forward(inputs[0].T)
+        return x if get_args().pretrain_causal_attention else (x, inputs[2])
+
+
 class GPTModelPipe(PipelineModule):
     def __init__(self):
-        args, embedding = get_args(), Embedding()
+        args, embedding = get_args(), EmbeddingPipe()
 
         def _logits_helper(embedding, lm_output):
             return parallel_lm_logits(lm_output, embedding.word_embeddings_weight, True)
 
+        def undo(x):
+            return (x if args.pretrain_causal_attention else x[0]).transpose(0, 1)
+
         layers = map(ParallelTransformerLayerPipe, range(1, args.num_layers + 1))
-        steps = [lambda tokens: tokens.T, embedding, *layers, lambda x: x.transpose(0, 1)]
+        steps = [lambda inputs: inputs, embedding, *layers, undo]
         steps += [LayerNorm(args.hidden_size), partial(_logits_helper, embedding), float16_to_fp32]
         super().__init__(steps, get_cross_entropy(args.prefix_lm), args.checkpoint_activations)

@@ -125,8 +125,10 @@ class ParallelTransformerLayer(Sums):
 
 
 class ParallelTransformerLayerPipe(ParallelTransformerLayer):
-    def forward(self, x):
-        return super().forward(x, get_args().attn_mask if get_args().prefix_lm else None)
+    def forward(self, inputs):
+        if isinstance(inputs, tuple):
+            return super().forward(*inputs), inputs[1]
+        return super().forward(inputs, None)
 
 
 class ParallelTransformer(nn.Module):

@@ -21,5 +21,8 @@ class DeepSpeedEngine(torch.nn.Module):
                 output.register_hook(prologue)
         return outputs
 
+    def load_universal_checkpoint(self):
+        return False
+
     def _load_checkpoint(self):
         return self.zero_optimization() or self.bfloat16_enabled()

@@ -31,3 +31,8 @@ class Embedding(torch.nn.Module):
         x = F.embedding(own * found, self.words) * found[..., None]
         x = package.reduce_from_tensor_model_parallel_region(x)
         return x.float() if get_args().fp32_residual_connection else x
+
+
+class EmbeddingPipe(Embedding):
+    def forward(self, inputs):
+        return super().forward(inputs[0].T)

@@ -7,7 +7,7 @@ from megatron.core import sequence_parallel, tensor_parallel
 from megatron.global_vars import get_args
 from torch import nn
 
-from .language_model import Embedding, parallel_lm_logits
+from .language_model import Embedding, EmbeddingPipe, parallel_lm_logits
 from .module import float16_to_fp32
 from .rotary_pos_embedding import RotaryEmbedding
 from .transformer import LMHeadPipe, ParallelTransformer, ParallelTransformerLayerPipe, make_norm
@@ -44,13 +44,13 @@ def CrossEntropy(output, labels):
 
 class GPTModelPipe(PipelineModule):
     def __init__(self):
-        args, embedding = get_args(), Embedding()
+        args, embedding = get_args(), EmbeddingPipe()
 
         def _logits_helper(embedding, lm_output):
             return parallel_lm_logits(lm_output, embedding.word_embeddings_weight, True)
 
         layers = map(ParallelTransformerLayerPipe, range(1, args.num_layers + 1))
-        steps = [lambda tokens: tokens.T, embedding, *layers, make_norm()]
+        steps = [lambda inputs: inputs, embedding, *layers, make_norm()]
         untied = args.untie_embeddings_and_output_weights
         steps += [LMHeadPipe() if untied else partial(_logits_helper, embedding), float16_to_fp32]
         super().__init__(steps, self.loss_func, args.checkpoint_activations)

@@ -157,6 +157,7 @@ class ParallelTransformerLayer(Sums):
 
     def __init__(self, number):
         super().__init__(globals())
+        self.layer_number = number - 1
         self.input_layernorm, self.self_attention = make_norm(), ParallelAttention(number)
         self.post_attention_layernorm, self.mlp = make_norm(), ParallelMLP()
 
@@ -168,9 +169,11 @@ class ParallelTransformerLayer(Sums):
 
 
 class ParallelTransformerLayerPipe(ParallelTransformerLayer):
-    def forward(self, x):
-        args = get_args()
-        return super().forward(x, args.attn_mask, rotary_pos_emb=args.rotary_pos_emb)[0]
+    def forward(self, inputs):
+        args, has_mask = get_args(), isinstance(inputs, tuple)
+        x, mask = inputs if has_mask else (inputs, args.attn_mask)
+        x = super().forward(x, mask, rotary_pos_emb=args.rotary_pos_emb)[0]
+        return (x, mask) if has_mask else x
 
 
 class ParallelTransformer(nn.Module):

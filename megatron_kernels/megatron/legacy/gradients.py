@@ -1,0 +1,87 @@
+"""Repairs of gradients that DeepSpeed and the forks get wrong between them."""
+
+import importlib
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_kernels.megatron import patching
+from megatron_kernels.megatron.patching import Patch, Plan
+
+_ENGINE, _TRACKER = "deepspeed.runtime.engine", "_CUDA_RNG_STATE_TRACKER"
+
+
+def _plan_recomputation(plan: Plan, random: ModuleType) -> None:
+    """Gives DeepSpeed the fork's generators, so that it rewinds them to recompute a layer."""
+    theirs = importlib.import_module("deepspeed.runtime.activation_checkpointing.checkpointing")
+    plan.replace(theirs, _TRACKER, getattr(random, _TRACKER))
+
+
+def _scaled_backward(
+    theirs: Callable[..., Any],
+    engine: Any,
+    loss: Tensor,
+    retain_graph: bool = False,
+    scale_wrt_gas: bool = True,
+) -> Any:
+    if engine.fp16_enabled() and not engine.zero_optimization():
+        micro_batches = engine.gradient_accumulation_steps() if scale_wrt_gas else 1
+        loss, scale = loss.float().clone(), engine.optimizer.loss_scale / micro_batches
+        # It is set and not multiplied, so that a DeepSpeed that scales again does no harm.
+        loss.register_hook(lambda gradient: torch.full_like(gradient, scale))
+    return theirs(engine, loss, retain_graph, scale_wrt_gas)
+
+
+def _plan_loss_scale(plan: Plan, module: ModuleType) -> None:
+    """From 0.18.3 on, only ZeRO scales an fp16 loss. The other optimizers still divide by it."""
+    only_for_zero = "ZeROOptimizer): loss = self.optimizer.scale_if_loss(loss) elif self.torch_auto"
+    if patching.contains(module, only_for_zero):
+        plan.wrap(module.DeepSpeedEngine, "backward", _scaled_backward)
+
+
+def _sums_by_default(engine: Any) -> bool:
+    """Says whether this is bf16 without ZeRO, in a config that names no dtype for the sums."""
+    is_unnamed = engine._config.grad_accum_dtype is None
+    return is_unnamed and engine.bfloat16_enabled() and not engine.zero_optimization()
+
+
+def _with_fp32_buffers(theirs: Callable[..., Any], engine: Any, *args: Any) -> Any:
+    """The pipeline's optimizer has buffers for the sums. The config alone is refused fp32 ones."""
+    if _sums_by_default(engine):
+        engine._config.grad_accum_dtype = "fp32"
+    return theirs(engine, *args)
+
+
+@torch.no_grad()
+def _sum_in_fp32(theirs: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
+    """The other optimizers have none, so the sums wait here until the last micro-batch."""
+    if _sums_by_default(engine) and not hasattr(engine.optimizer, "update_hp_grads"):
+        sums: dict[Tensor, Tensor] = vars(engine).setdefault("gradient_sums", {})
+        is_last = engine.is_gradient_accumulation_boundary()
+        for parameter in engine.module.parameters() if sums or not is_last else ():
+            if (gradient := parameter.grad) is not None:
+                is_first, parameter.grad = parameter not in sums, None
+                sums[parameter] = gradient.float() if is_first else sums[parameter].add_(gradient)
+        while is_last and sums:
+            parameter, total = sums.popitem()
+            parameter.grad = total.to(parameter.dtype)
+    theirs(engine, *args, **kwargs)
+
+
+def _plan_sums(plan: Plan, module: ModuleType) -> None:
+    """From 0.17.6 on, DeepSpeed sums the gradients of bf16 micro-batches in bf16."""
+    engine = module.DeepSpeedEngine
+    if patching.contains(module, "is None: grad_accum_dtype = model_dtype"):
+        plan.wrap(engine, "_configure_bf16_optimizer", _with_fp32_buffers)
+        plan.wrap(engine, "allreduce_gradients", _sum_in_fp32)
+
+
+PATCHES = (
+    Patch("recomputation", "megatron.mpu.random", _plan_recomputation),
+    Patch("recomputation", "megatron.core.tensor_parallel.random", _plan_recomputation),
+    Patch("loss-scale", _ENGINE, _plan_loss_scale),
+    Patch("fp32-sums", _ENGINE, _plan_sums),
+)
