@@ -62,3 +62,13 @@ def test_the_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_imports_run_down_the_architectures_diagram():
+    diagram = blocks(ROOT / "docs/architecture.md", "text")[0].splitlines()
+    depths = {name: i for i, line in enumerate(diagram) for name in re.findall(r"(\w+)/[ ,]", line)}
+    for path in (ROOT / "megatron_kernels").glob("*/**/*.py"):
+        folder = path.relative_to(ROOT).parts[1]
+        imports = re.findall(r"from megatron_kernels(?:\.(\w+)| import (.*))", path.read_text())
+        named = {name for found in imports for name in re.findall(r"\w+", " ".join(found))}
+        assert all(depths[name] >= depths[folder] for name in named & depths.keys()), path
