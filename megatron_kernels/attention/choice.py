@@ -18,28 +18,36 @@ from megatron_kernels.checks.calls import apart_from_training, is_capturing
 def verdict(known: dict[Problem, Verdict], problem: Problem) -> Verdict:
     """Returns how to make such a call. Each kind is examined once, and added to `known`."""
     if problem not in known:
-        if is_capturing(problem.device):
-            return Verdict(f"no kernel can be tried for {problem} while a graph is captured")
-        known[problem] = examine(problem)
+        if (kind := problem.roughly()) not in known:
+            if is_capturing(problem.device):
+                return Verdict(f"no kernel can be tried for {problem} while a graph is captured")
+            known[kind] = examine(problem)
+        known[problem] = known[kind]
     return known[problem]
 
 
 def examine(problem: Problem) -> Verdict:
     """Returns the first way to attend that passes its trial, or why there is none."""
-    obstacle = f"torch has no fused attention for {problem}"
     with apart_from_training(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch says why not for each of its kernels
-        trial = Trial(problem)
-        for way in _ways(trial):
-            try:
-                fault = trial.fault(functools.partial(kernels.attend, way))
-            except torch.cuda.OutOfMemoryError:
-                fault = "runs out of memory in its trial"
-            except Exception:  # it is missing or refuses this case, each in its own way
-                continue
-            if fault is None:
-                return way
-            obstacle = f"the kernel {way.kernel.lower()} {fault} for {problem}"
+        try:
+            return _first_to_pass(Trial(problem))
+        except torch.cuda.OutOfMemoryError:
+            return Verdict(f"there is no memory to try a kernel for {problem}")
+
+
+def _first_to_pass(trial: Trial) -> Verdict:
+    obstacle = f"torch has no fused attention for {trial.problem}"
+    for way in _ways(trial):
+        try:
+            fault = trial.fault(functools.partial(kernels.attend, way))
+        except torch.cuda.OutOfMemoryError:
+            fault = "runs out of memory in its trial"
+        except Exception:  # it is missing or refuses this case, each in its own way
+            continue
+        if fault is None:
+            return way
+        obstacle = f"the kernel {way.kernel.lower()} {fault} for {trial.problem}"
     return Verdict(obstacle)
 
 

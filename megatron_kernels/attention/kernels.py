@@ -3,14 +3,14 @@
 import functools
 import importlib
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from megatron_kernels.attention import alibi
+from megatron_kernels.attention import alibi, masks
 from megatron_kernels.attention.alibi import Slopes
 from megatron_kernels.attention.documents import Documents
 from megatron_kernels.attention.masks import Sight
@@ -67,16 +67,18 @@ def sdpa_call(
 
     Those see no key, for which some kernels give NaN. So here they see all.
     """
-    hidden = sight.hidden(len(q), len(k), q.device)
-    visible = blind = None if hidden is None else hidden.logical_not()
-    if visible is not None:
-        has_diagonal = sight.mask is None or sight.documents
-        blind = None if has_diagonal else ~visible.any(-1, keepdim=True)
-        visible = visible if blind is None else visible | blind
-    options = {"is_causal": sight.causal and hidden is None}
+    mask = blind = None
+    if sight.mask is not None and sight.documents is None:
+        hidden = cast(Tensor, sight.hidden(len(q), len(k), q.device)).bool()
+        blind = hidden.all(-1, keepdim=True)
+        # The kernels take only four axes, the last of them dense.
+        mask = (~hidden | blind)[(None,) * (4 - hidden.dim())].contiguous()
+    elif sight.documents or sight.window is not None:
+        mask = masks.bias(sight, len(q), q.dtype, q.device)
+    options = {"is_causal": sight.causal and mask is None}
     options |= {"enable_gqa": True} if way.takes_groups else {}
     inputs = (x.permute(1, 2, 0, 3) for x in _prepared(way, q, k, v, slopes))
-    return [*inputs, visible], options, blind
+    return [*inputs, mask], options, blind
 
 
 def _prepared(

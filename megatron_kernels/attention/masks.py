@@ -1,5 +1,6 @@
 """Finds out what a dense mask means, so that a kernel need not read it. True hides a key."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -31,6 +32,7 @@ class Sight(NamedTuple):
 
 # For a mask's storage: which view of it was looked at, and what was found.
 _studied = WeakIdKeyDictionary()
+_biases = WeakIdKeyDictionary()  # by the documents' bounds
 
 
 def crop(mask: Tensor | None, sq: int, sk: int) -> Tensor | None:
@@ -52,6 +54,8 @@ def of_causal_layer(mask: Tensor | None, sq: int, sk: int) -> Sight:
     if isinstance(mask, DocumentMask) and mask.is_unedited():
         return Sight(documents=mask.contents.documents)
     dense = mask.built() if isinstance(mask, DocumentMask) else mask
+    if is_capturing(mask.device):
+        return Sight(True, for_graph(dense, sq, sk))
     if mask.shape[-2:] != (sq, sk) or not _can_look_at(mask):
         return Sight(False, dense)
     view = dense.data_ptr(), dense.shape, dense.stride(), mask._version
@@ -61,10 +65,47 @@ def of_causal_layer(mask: Tensor | None, sq: int, sk: int) -> Sight:
     return Sight(causal, dense if hides_more else None, documents)
 
 
+def for_graph(mask: Tensor, sq: int, sk: int) -> Tensor:
+    """Returns a causal layer's mask with the future hidden, for a graph that is being captured.
+
+    Megatron-LM replays such a graph with an empty mask where it means "just causal".
+    """
+    return mask.bool() | _future(sq, sk, mask.device)
+
+
+def _future(sq: int, sk: int, device: torch.device) -> Tensor:
+    return torch.ones(sq, sk, dtype=torch.bool, device=device).triu_(sk - sq + 1)
+
+
+def bias(sight: Sight, length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Returns documents or a window as a term of the scores, one tensor for all the layers.
+
+    Each would otherwise keep a copy of its own for the backward pass.
+    """
+    if is_capturing(device):  # in which nothing is computed that could be kept
+        return _bias(sight, length, dtype, device)
+    if sight.documents is None:
+        return _window_bias(sight, length, dtype, device)
+    biases, key = _biases.setdefault(sight.documents.bounds, {}), (sight.window, dtype)
+    if key not in biases:
+        biases[key] = _bias(sight, length, dtype, device)
+    return biases[key]
+
+
+def _bias(sight: Sight, length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        hidden = sight.hidden(length, length, device)
+        assert hidden is not None
+        return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden.bool(), -torch.inf)
+
+
+_window_bias = functools.lru_cache(maxsize=2)(_bias)
+
+
 def _study(hidden: Tensor) -> tuple[bool, bool, Documents | None]:
     """Returns whether a mask hides the future, whether it differs from that, and its documents."""
     sq, sk = hidden.shape[-2:]
-    future = torch.ones(sq, sk, dtype=torch.bool, device=hidden.device).triu_(sk - sq + 1)
+    future = _future(sq, sk, hidden.device)
     causal, differs = torch.stack([(hidden >= future).all(), (hidden != future).any()]).tolist()
     if not (causal and differs and sq == sk and hidden.shape[1:-2] == (1,)):
         return causal, differs, None
@@ -74,9 +115,5 @@ def _study(hidden: Tensor) -> tuple[bool, bool, Documents | None]:
 
 
 def _can_look_at(mask: Tensor) -> bool:
-    """Returns whether the mask's values may be read now, and the answer remembered.
-
-    They may not while a graph is recorded, since it will be replayed on other values.
-    """
-    has_no_version = mask.is_inference()
-    return not (torch.compiler.is_compiling() or has_no_version or is_capturing(mask.device))
+    """Says whether the mask's values may be read now, and an edit to them would be noticed."""
+    return not (torch.compiler.is_compiling() or mask.is_inference())

@@ -45,6 +45,17 @@ class Problem(NamedTuple):
         repeats = torch.are_deterministic_algorithms_enabled()
         return cls(q.device, q.dtype, layouts, rate, sight.causal, *hides, alibi, repeats)
 
+    def roughly(self) -> "Problem":
+        """Returns what it shares with calls of similar lengths, which get the same kernel."""
+
+        def rough(shape: tuple[int, ...], strides: tuple[int, ...]) -> Layout:
+            length, batch, *widths = shape
+            sizes = length.bit_length(), math.gcd(length, 64), min(batch, 2), *widths
+            order = sorted(range(len(strides)), key=strides.__getitem__)
+            return sizes, (*order, *(math.gcd(stride, 8) for stride in strides))
+
+        return self._replace(layouts=tuple(rough(*layout) for layout in self.layouts))
+
     def __str__(self) -> str:
         kinds = {"dropout": self.rate, "a mask": self.masked, "documents": self.documents}
         kinds |= {"a window": self.windowed, "ALiBi": self.alibi}

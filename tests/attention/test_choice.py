@@ -277,3 +277,26 @@ def test_in_deterministic_mode_a_kernel_must_repeat_its_gradients(gpu):
     gpu.kernels["CUDNN_ATTENTION"] = atomic
     found = [examine(deterministic=asked).kernel for asked in (False, True)]
     assert found == ["CUDNN_ATTENTION", "FLASH_ATTENTION"]
+
+
+def test_similar_lengths_share_a_trial(monkeypatch):
+    tried, known = [], {}
+    monkeypatch.setattr(
+        choice, "examine", lambda it: tried.append(it.layouts[0][0][0]) or Verdict()
+    )
+    for length in (33, 35, 63, 40, 56, 64, 65):
+        choice.verdict(known, Problem.of(*projection(length), 0.0, CAUSAL))
+    assert tried == [33, 40, 64, 65]
+
+
+@pytest.mark.parametrize("shape", [(16, 16), (1, 16, 16), (2, 1, 1, 16), (2, 1, 16, 16)])
+def test_a_mask_of_any_shape_and_strides_reaches_the_kernel_dense(shape):
+    (q, k, v), hidden = (
+        projection(),
+        torch.rand(shape[::-1]).permute(*range(len(shape))[::-1]) < 0.3,
+    )
+    sight = Sight(False, hidden)
+    assert kernels.sdpa_call(Verdict(), q, k, v, sight, None)[0][3].is_contiguous()
+    scores = torch.einsum("qbhd,kbhd->bhqk", q, k).masked_fill(hidden, -torch.inf) / 4
+    expected = torch.einsum("bhqk,kbhd->qbhd", scores.softmax(-1), v)
+    torch.testing.assert_close(kernels.attend(Verdict(), q, k, v, 0.25, sight=sight), expected)

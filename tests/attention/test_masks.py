@@ -75,3 +75,16 @@ def test_an_edit_to_the_mask_of_documents_acts(edit):
     edit(mask), edit(expected)
     sight = masks.of_causal_layer(mask, 6, 6)
     assert sight.documents is None and torch.equal(sight.mask, expected)
+
+
+def test_a_captured_causal_layer_stays_causal_when_it_is_replayed_with_an_empty_mask(monkeypatch):
+    monkeypatch.setattr(masks, "is_capturing", lambda device: True)
+    for given, expected in ((torch.zeros_like(dense()), dense(0 * ENDS)), (dense(), dense())):
+        assert torch.equal(masks.of_causal_layer(given, 6, 6).hidden(6, 6, "cpu"), expected)
+
+
+@pytest.mark.parametrize("documents", [None, Documents.ending_at(ENDS)])
+def test_the_layers_share_one_dense_bias(documents):
+    job = 6, torch.float32, torch.device("cpu")
+    first, again, wider = (masks.bias(Sight(True, None, documents, w), *job) for w in (1, 1, 2))
+    assert first is again and not torch.equal(first, wider)

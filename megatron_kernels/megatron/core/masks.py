@@ -9,7 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
+from megatron_kernels.attention import masks
 from megatron_kernels.attention.documents import DocumentMask, Documents
+from megatron_kernels.checks.calls import is_capturing
 from megatron_kernels.errors import SettingError
 from megatron_kernels.megatron.fused import softmax
 from megatron_kernels.megatron.patching import Job, Patch, Plan, Session, variant
@@ -18,12 +20,16 @@ DOCUMENTS = "document-masks"
 _SOFTMAX = "megatron.core.fusions.fused_softmax"
 _GLOBALS = "megatron.training.global_vars"
 _PACKING = "from Megatron-LM 0.19 on, --dataloader-inter-document-masking"
+# With the second, the script never calls the model's forward.
+_WITHOUT_ALL_TOKENS = ("allow_ambiguous_pad_tokens", "overlap_moe_expert_parallel_comm")
 
 
 def within_window(
     theirs: Callable[..., Tensor], self: Any, input: Tensor, mask: Tensor | None, *args: Any
 ) -> Tensor:
     """Runs core's torch softmax with the window and the mask. Up to 0.19, it drops the mask."""
+    if mask is not None and softmax.is_causal(self) and is_capturing(input.device):
+        mask = masks.for_graph(mask, *input.shape[-2:])
     if self.__dict__.get("window_size") is None:
         return theirs(self, input, mask, *args)
     (sq, sk), (before, after) = input.shape[-2:], self.window_size
@@ -59,8 +65,9 @@ def _validate(session: Session, theirs: Any, args: Any, *rest: Any, **named: Any
         )
     # In these, the model does not get all the tokens that end a document.
     is_split = args.pipeline_model_parallel_size > 1 or args.context_parallel_size > 1
-    may_lose_ends = is_split or Job(args).option("allow_ambiguous_pad_tokens")
-    if may_lose_ends and not args.create_attention_mask_in_dataloader:
+    may_lose_ends = is_split or Job(args).given(*_WITHOUT_ALL_TOKENS)
+    has_graphs = Job(args).option("cuda_graph_impl", "none") != "none"  # of plain tensors only
+    if (may_lose_ends or has_graphs) and not args.create_attention_mask_in_dataloader:
         args.create_attention_mask_in_dataloader = True
         session.note("the data loader creates the mask, since --reset-attention-mask needs it")
     return result

@@ -24,6 +24,7 @@ def attend_with_dropout(q, k, v, visible, dropout_p, is_causal, scale, enable_gq
     """Plays a GPU's fused kernel, since that of a CPU has no dropout."""
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     visible = torch.ones(q.shape[2], k.shape[2]).tril().bool() if is_causal else visible
+    visible = visible == 0 if visible.is_floating_point() else visible
     scores = (q @ k.mT * scale).masked_fill(~visible, -torch.inf)
     return drop_as_the_kernels_do(scores.softmax(-1), dropout_p) @ v
 
