@@ -14,11 +14,15 @@ from megatron_kernels.checks.accuracy import row_error, seeded
 from megatron_kernels.checks.cases import as_tuple
 from megatron_kernels.errors import MegatronKernelsError
 from megatron_kernels.ops import launch_counts
+from megatron_kernels.ops.permute import list_places
 from megatron_kernels.runtime import prebuild
 
 _MOST = 8  # places on each axis of a sample but the last
 # A sample involves no other rank, and has no scale at which a softmax would be all noise.
-_REPLACED = {"group": None, "scale": 0.5}
+# Nor does it add to the model's own sums.
+_REPLACED = {"group": None, "scale": 0.5, "main_grad": None, "broken_promises": None}
+# The ops of experts, and the position of their `probs`. Only their first argument chooses a kernel.
+_ROUTED = {"permute_tokens": 3, "unpermute_tokens": 2, "weighted_gated_activation": 1}
 
 
 class FirstCalls:
@@ -32,7 +36,9 @@ class FirstCalls:
         self, name: str, op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         """Raises if a kernel of this call is wrong. `name` is the one to give `--disable`."""
-        kind = (op, torch.is_grad_enabled(), *map(_kind, args), *map(_kind, kwargs.values()))
+        is_routed = getattr(op, "__name__", "") in _ROUTED
+        kinds = (_kind(args[0]), *map(type, args)) if is_routed else map(_kind, args)
+        kind = (op, torch.is_grad_enabled(), *kinds, *map(_kind, kwargs.values()))
         if kind in self._kinds:
             return
         x, has_gradients = args[0], torch.is_grad_enabled()
@@ -84,13 +90,39 @@ def _sample(
         values = 1 + (spread or (8 if rows else 1)) * (uniform - 0.5)  # which suit a weight too
         return values.to(value.dtype).requires_grad_(value.requires_grad and has_gradients)
 
-    options = {name: _REPLACED.get(name, like(value)) for name, value in kwargs.items()}
-    if getattr(op, "__name__", "") != "linear_cross_entropy":
+    options = {key: _REPLACED[key] if key in _REPLACED else like(x) for key, x in kwargs.items()}
+    name = getattr(op, "__name__", "")
+    if name in _ROUTED:
+        return partial(_routed_sample(name, op, args, like), **options)
+    if name != "linear_cross_entropy":
         return partial(op, *map(like, args), **options)
     hidden, weight, *rest = args  # here the kernels' rows are as wide as the weight is long
     words = len(weight)
+    if options.get("token_weights") is not None:  # a broken promise, so that every kernel works
+        options["token_weights"] = like(rest[0]).float()
     factors = like(hidden[..., :_MOST]), like(weight, (words, min(hidden.shape[-1], _MOST)), 0.25)
     return partial(op, *factors, *map(like, rest), **options)
+
+
+def _routed_sample(
+    name: str, op: Callable[..., Any], args: tuple[Any, ...], like: Callable[..., Any]
+) -> partial[Any]:
+    """Returns a call of an op of experts, whose tensors must agree on one routing."""
+    x, probs = args[0], (*args, None)[_ROUTED[name]]
+    rows = 3 * _MOST  # of which the routing leaves some empty
+    if name == "weighted_gated_activation":
+        return partial(op, like(x, (rows, x.shape[-1])), like(probs, (rows,)))
+    routing_map = like(x.new_empty((), dtype=torch.bool), (_MOST, _MOST))
+
+    def permute(x: Tensor, probs: Tensor | None) -> tuple[Tensor, ...]:
+        return tuple(y for y in op(x, routing_map, rows, probs)[:2] if y is not None)
+
+    def unpermute(x: Tensor, probs: Tensor | None) -> Tensor:
+        return op(x, list_places(routing_map, rows)[0], probs)
+
+    if name == "permute_tokens":
+        return partial(permute, like(x, (_MOST, x.shape[-1])), like(probs, routing_map.shape))
+    return partial(unpermute, like(x, (rows, x.shape[-1])), like(probs, (rows,)))
 
 
 @contextlib.contextmanager

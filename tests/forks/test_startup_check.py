@@ -11,7 +11,9 @@ from torch.utils.checkpoint import checkpoint
 
 import megatron_kernels as mk
 from megatron_kernels import ops
+from megatron_kernels.checks import calls
 from megatron_kernels.megatron.patching import Options, Session
+from megatron_kernels.ops import permute, qkv, token_chunks, weighted_gate
 from megatron_kernels.ops.activation import ActivationBackward
 from megatron_kernels.ops.norm import NormForward
 from megatron_kernels.runtime import kernel
@@ -72,15 +74,24 @@ def real_calls(dtype):
     yield "loss", mk.vocab_parallel_cross_entropy, (tensor(9, 2, 25152), words), {"group": "any"}
     yield "linear", mk.linear_cross_entropy, (x, tensor(3000, 2048), words), {}
     yield "rotary", mk.rotary_embedding, (tensor(9, 2, 4, 128), table, table), {}
+    heads = tensor(9, 2, 2, 6 * 128), 4, table.float(), table.float(), tensor(128), tensor(128)
+    yield "qk-norm", mk.split_qkv, heads, {}
+    yield "expert-swiglu", mk.weighted_gated_activation, (tensor(19, 1536), tensor(19)), {}
+    routing_map, probs = torch.ones(19, 128, dtype=torch.bool), tensor(19, 128)
+    yield "permute", mk.permute_tokens, (tensor(19, 2048), routing_map, 19 * 128, probs), {}
+    yield "unpermute", mk.unpermute_tokens, (tensor(19, 1024), routing_map.int(), None), {}
+    promise = {"token_weights": torch.ones(9, 2), "broken_promises": torch.tensor(0)}
+    yield "promised", mk.linear_cross_entropy, (x, tensor(1000, 2048), words), promise
 
 
 @pytest.fixture
 def faults(fresh_instances):
-    def find(dtype):
+    def find(dtype, only=None):
         session, found = Session(Options()), set()
         for name, op, args, kwargs in real_calls(dtype):
             try:
-                session.check(name, op, *args, **kwargs)
+                if only is None or name in only:
+                    session.check(name, op, *args, **kwargs)
             except mk.MegatronKernelsError as error:
                 found.add(re.search("`--disable (.*?)`", str(error))[1])
         return found
@@ -116,11 +127,64 @@ def test_a_check_inside_a_recomputed_layer_is_unseen_by_it():
     ids=["2% too large", "one NaN", "one vector unwritten"],
 )
 def test_a_small_fault_is_found_in_bf16(faults, op, spoil, fusions, monkeypatch):
-    launch = op.launch
+    plant(monkeypatch, op, "launch", spoil)
+    assert faults(torch.bfloat16) == fusions
+
+
+def plant(monkeypatch, op, method, spoil):
+    launch = getattr(op, method)
 
     def wrong(call, launcher, *outputs):
         launch(call, launcher, *outputs)
-        spoil(*outputs)
+        if launcher is not None:  # or the formula ran
+            spoil(*outputs)
 
-    monkeypatch.setattr(op, "launch", wrong)
-    assert faults(torch.bfloat16) == fusions
+    monkeypatch.setattr(op, method, wrong)
+
+
+@pytest.mark.parametrize(
+    ("op", "method", "output", "fusions"),
+    [
+        (qkv.SplitQkvForward, "launch", 1, {"qk-norm"}),
+        (qkv.SplitQkvBackward, "launch", 2, {"qk-norm"}),
+        (weighted_gate.WeightedGateForward, "launch", 0, {"expert-swiglu"}),
+        (weighted_gate.WeightedGateBackward, "launch", 1, {"expert-swiglu"}),
+        (permute.ListPlaces, "fill", 1, {"permute"}),
+        (permute.SpreadTokens, "launch", 0, {"permute", "unpermute"}),
+        (permute.CollectTokens, "launch", 0, {"permute", "unpermute"}),
+        (token_chunks.SettleWeightGradient, "launch_redo", 1, {"promised"}),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_a_fault_in_a_kernel_of_todays_models_is_found(
+    faults, op, method, output, fusions, monkeypatch
+):
+    def spoil(*outputs):
+        y = outputs[output]
+        y.mul_(1.03) if y.is_floating_point() else y[:1].zero_()
+
+    plant(monkeypatch, op, method, spoil)
+    assert faults(torch.bfloat16, only=fusions) == fusions
+
+
+def test_the_check_leaves_the_models_sums_alone():
+    x, weight = torch.randn(3, 12, 16), torch.randn(40, 16, requires_grad=True)
+    sums = {"main_grad": torch.zeros(40, 16), "broken_promises": torch.tensor(0)}
+    with mk.use_backend(BACKEND):
+        for weights in (None, torch.ones(3, 12)):
+            terms = mk.linear_cross_entropy, x, weight, torch.ones(3, 12, dtype=torch.int64)
+            Session(Options()).check("", *terms, token_weights=weights, **sums)
+    assert not any(total.any() for total in sums.values())
+
+
+def test_another_routing_is_not_checked_again(monkeypatch):
+    """A check waits for the device."""
+    session, samples, sample = Session(Options()), [], calls._sample
+    monkeypatch.setattr(calls, "_sample", lambda *args: samples.append(0) or sample(*args))
+    with mk.use_backend(BACKEND):
+        for tokens in (0, 1, 5, 9):
+            x, marks = torch.ones(tokens, 16), torch.ones(tokens, 2, dtype=torch.bool)
+            rows, probs, places = session.run("", mk.permute_tokens, x, marks, 2 * tokens, x[:, :2])
+            rows = session.run("", mk.weighted_gated_activation, rows, probs)
+            session.run("", mk.unpermute_tokens, rows, places, None)
+    assert len(samples) == 3

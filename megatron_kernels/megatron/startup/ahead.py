@@ -47,10 +47,27 @@ def _widths(job: Job, op: str, target: Target) -> set[int]:
     features = job.option("kv_channels") or hidden // heads
     if op == "rotary":
         return {features, int(features * job.option("rotary_percent", 1))}
+    if op == "split_qkv":  # an odd width takes the kernel that serves any partial rotation
+        widths = {features, features - (job.option("rotary_percent", 1) < 1)}
+        return widths if job.option("qk_layernorm") else set()
+    if op in ("permute", "weighted_gated_activation"):
+        return _experts_widths(job, op)
     if "norm" in op or "dropout" in op:
         return {hidden, features} if job.option("qk_layernorm") else {hidden}
     mlps = job.option("ffn_hidden_size") or 4 * hidden, job.option("moe_ffn_hidden_size")
     return {width // (job.option("tensor_model_parallel_size") or 1) for width in mlps if width}
+
+
+def _experts_widths(job: Job, op: str) -> set[int]:
+    if not job.option("num_experts") or "moe_ffn_hidden_size" not in job.args:  # it is not core
+        return set()
+    hidden = job.option("hidden_size")
+    if op == "permute":
+        return {job.option("moe_latent_size") or hidden}
+    usual = 8 * hidden // 3 // 64 * 64  # with --swiglu
+    width = job.option("moe_ffn_hidden_size") or job.option("ffn_hidden_size") or usual
+    ranks = job.option("expert_tensor_parallel_size") or job.option("tensor_model_parallel_size")
+    return {width // (ranks or 1)}
 
 
 def _changes_length(job: Job) -> bool:
