@@ -80,6 +80,19 @@ def _name_types():
     torch.Tensor.type = named
 
 
+def _list_split_sizes():
+    """The experts' dispatcher makes arrays of them only if they are on a GPU."""
+    exchange = torch.distributed.all_to_all_single
+
+    def call(*args, **kwargs):
+        sizes = {
+            name: x.tolist() for name, x in kwargs.items() if "sizes" in name and torch.is_tensor(x)
+        }
+        return exchange(*args, **kwargs | sizes)
+
+    torch.distributed.all_to_all_single = call
+
+
 def _mock_triton():
     """Megatron-LM imports it unconditionally, and a torch for CPUs comes without it."""
     if not importlib.util.find_spec("triton"):
@@ -103,6 +116,7 @@ def _redirect_torch():
     torch.Tensor.to = _on_cpu(torch.Tensor.to)
     torch.Tensor.cuda = torch.nn.Module.cuda = torch.Tensor.pin_memory = lambda self, *_, **__: self
     _name_types()
+    _list_split_sizes()
     torch.accelerator.memory.empty_host_cache = torch.accelerator.empty_host_cache = lambda: None
     # A spawned process, such as the one that writes checkpoints, would have none of this.
     forking = multiprocessing.get_context("fork")

@@ -1,5 +1,6 @@
 """A training script for the newest megatron-core package, which ships Megatron-LM's loop alone."""
 
+from functools import partial
 from pydoc_data.topics import topics
 
 import torch
@@ -27,11 +28,8 @@ def datasets(*_, vp_stage=None):
     return Text(), Text(), None
 
 
-def loss_of(losses):
-    total, count = (
-        losses.float().sum(),
-        torch.tensor(losses.numel(), dtype=torch.int, device="cuda"),
-    )
+def loss_of(loss_mask, losses):
+    total, count = (losses.float() * loss_mask).sum(), loss_mask.sum().int()
     return total, count, {"lm loss": torch.stack([total.detach(), count])}
 
 
@@ -49,7 +47,9 @@ def forward_step(batches, model):
     text = next(batches).cuda()
     tokens, labels = text[:, :-1].contiguous(), text[:, 1:].contiguous()
     positions = torch.arange(tokens.shape[1], device="cuda").expand_as(tokens)
-    return model(tokens, positions, mask_of(tokens), labels=labels), loss_of
+    loss_mask = (labels != ord("t")).float()
+    losses = model(tokens, positions, mask_of(tokens), labels=labels, loss_mask=loss_mask)
+    return losses, partial(loss_of, loss_mask)
 
 
 if __name__ == "__main__":

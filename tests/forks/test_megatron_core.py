@@ -10,7 +10,7 @@ import toolchains
 import torch
 from forks.megatron_lm import run_script
 
-from megatron_kernels.megatron.core import head, loss, optimizer
+from megatron_kernels.megatron.core import head, loss, optimizer, rotary
 from megatron_kernels.megatron.environment import apex
 from megatron_kernels.megatron.patching import Options, Session, guards
 
@@ -29,6 +29,22 @@ def core(request):
 def test_a_gpt_model_computes_what_the_local_spec_does(core, mode):
     done = run_script("with_core_model.py", core, mode)
     assert "is not applied" not in done.stderr
+
+
+def test_qk_norm_experts_and_three_products_compute_what_core_does(core):
+    assert "is not applied" not in run_script("with_core_qwen.py", core).stderr
+
+
+def test_rotary_tables_are_kept_only_while_their_angles_stay():
+    angles = torch.randn(5, 1, 1, 8)
+    with torch.inference_mode():
+        rotary.tables(angles, 1)
+    cos, _ = rotary.tables(angles, 1)
+    assert rotary.tables(angles, 1)[0] is cos and not cos.is_inference()
+    angles.mul_(2)
+    for scale in (1, 3):
+        expected = angles.cos() * scale, angles.sin() * scale
+        torch.testing.assert_close(rotary.tables(angles, scale), expected)
 
 
 @pytest.mark.toolchain

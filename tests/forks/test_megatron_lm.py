@@ -16,6 +16,7 @@ TENSOR = "--tensor-model-parallel-size=2"
 PIPELINE = "--pipeline-model-parallel-size=2"
 SHARDED = "--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather"
 LLAMA_KERNELS = {"norm_backward", "activation_backward", "dropout_add_forward", "rotary"}
+QK_NORM_KERNELS = LLAMA_KERNELS - {"rotary"} | {"split_qkv_backward"}
 
 
 @everywhere
@@ -61,7 +62,7 @@ def test_sequence_parallelism_trains_what_tensor_parallelism_does(lm, source):
     model = f"{LLAMA} --qk-layernorm {TENSOR}"
     ours = lm(source).train(f"{model} --sequence-parallel", options=FASTEST, ranks=2)
     assert_follows(ours, lm(source).train(model, command=None, ranks=2), "fp32")
-    assert ours.kernels >= LLAMA_KERNELS
+    assert ours.kernels >= QK_NORM_KERNELS
 
 
 @everywhere
@@ -138,13 +139,6 @@ def test_an_option_that_cannot_be_honoured_is_an_error(lm, options, arguments, m
     assert not len(result.losses)
 
 
-def test_experts_run_as_core_has_them(lm):
-    model = f"{LLAMA} --num-experts=2 --moe-router-topk=2"
-    ours = lm("package").train(model, options=FASTEST)
-    assert_follows(ours, lm("package").train(model, command=None), "fp32")
-    assert "swiglu" not in ours.summary("fused")
-
-
 @everywhere
 def test_the_layer_spec_is_taken_by_name(lm, source):
     model = f"{LLAMA} --qk-layernorm"
@@ -154,7 +148,7 @@ def test_the_layer_spec_is_taken_by_name(lm, source):
     assert_follows(ours, lm(source).train(model, command=None), "fp32")
     assert "sdpa" in ours.summary("fused")
     assert ours.ranks[0]["unchecked"] == []
-    assert ours.kernels >= LLAMA_KERNELS
+    assert ours.kernels >= QK_NORM_KERNELS
 
 
 @pytest.mark.fork

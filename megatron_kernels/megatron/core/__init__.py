@@ -2,6 +2,7 @@
 
 from . import (
     attention,
+    experts,
     fusions,
     head,
     ignored,
@@ -10,12 +11,17 @@ from . import (
     norms,
     offload,
     optimizer,
+    prediction,
+    promises,
+    qk_norm,
+    rotary,
     sums,
     training,
 )
 
 _PARTS = (
     *(masks, sums, ignored, offload),
-    *(norms, fusions, attention, loss, head, optimizer, training),
+    *(norms, fusions, rotary, qk_norm, attention, experts),
+    *(loss, head, prediction, promises, optimizer, training),
 )
 PATCHES = [patch for part in _PARTS for patch in part.PATCHES]

@@ -77,29 +77,6 @@ def plan_dropout_add(plan: Plan, module: ModuleType) -> None:
         plan.forward(module, name, partial(dropout_add, name == TRAINING))
 
 
-def _rotate(
-    session: Session, theirs: Any, t: Tensor, freqs: Tensor, *args: Any, **options: Any
-) -> Tensor:
-    scale = options.get("mscale", 1.0)
-    interleaves = any(value for option, value in options.items() if option != "mscale")
-    if args or interleaves or freqs.requires_grad:
-        session.decline("rotary", "interleaved features or learned angles")
-    elif session.holds("rotary") and freqs.dim() == t.dim():
-        tables = (x if scale == 1 else x * scale for x in (freqs.cos(), freqs.sin()))
-        return session.run("rotary", mk.rotary_embedding, t, *tables)
-    return theirs(t, freqs, *args, **options)
-
-
-def _plan_rotary(plan: Plan, module: ModuleType) -> None:
-    plan.expect_known(module, "_apply_rotary_pos_emb_bshd", "_rotate_half")
-    plan.forward(module, "_apply_rotary_pos_emb_bshd", _rotate)
-
-
-def _engine_rotates(job: Job) -> str | None:
-    is_engines = job.option("apply_rope_fusion") and job.option("position_embedding_type") == "rope"
-    return "Transformer Engine rotates; --no-rope-fusion takes ours instead" if is_engines else None
-
-
 _IN = "megatron.core.fusions.fused_bias_"
 PATCHES = (
     Fusion(
@@ -109,7 +86,4 @@ PATCHES = (
     Fusion("glu", f"{_IN}geglu", _plan_geglu),
     Fusion(DROPOUT_ADD, f"{_IN}dropout", plan_dropout_add, elementwise.dropout_add_is_off),
     Fusion(DROPOUT_ADD, "megatron.training.initialize", elementwise.plan_forks_warm_up),
-    Fusion(
-        "rotary", "megatron.core.models.common.embeddings.rope_utils", _plan_rotary, _engine_rotates
-    ),
 )

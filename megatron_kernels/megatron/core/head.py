@@ -5,13 +5,14 @@ import importlib
 import inspect
 import sys
 import textwrap
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 from torch import Tensor
 
 import megatron_kernels as mk
-from megatron_kernels import torch_private
+from megatron_kernels.megatron.core import prediction, promises
 from megatron_kernels.megatron.core.loss import FUSED_FUNCTION, UnmadeLogits
 from megatron_kernels.megatron.fused.loss import our_smoothing, wants_linear
 from megatron_kernels.megatron.patching import Fusion, Plan, Session, guards, plain
@@ -24,7 +25,7 @@ _LAYERS = "megatron.core.tensor_parallel.layers"
 _BASE_METHODS = ("compute_language_model_loss", "_scale_logits")
 # With any of these in the config, the logits are more than the loss's argument.
 _NEEDS_LOGITS = (
-    "mtp_num_layers",
+    "mtp_kl_loss_weight",
     "use_mup",
     "defer_embedding_wgrad_compute",
     "config_logger_dir",
@@ -42,48 +43,64 @@ def _postprocess(session: Session, theirs: Any, self: Any, *args: Any, **given: 
     if args or not _may_skip_logits(session, self, given):
         return theirs(self, *args, **given)
     cap = getattr(self.config, _CAP) if _CAP in inspect.unwrap(theirs).__code__.co_names else None
-    return _losses(session, self, given["hidden_states"], given["labels"], cap)
+    if not self.config.mtp_num_layers:
+        return _losses(session, self, cap=cap, **given)
+    why = "the heads' logits are capped" if cap else prediction.obstacle(session, sys.modules[_GPT])
+    if why:
+        session.decline(NAME, why)
+        return theirs(self, **given)
+    unmade = partial(_unmade_logits, session, self.output_layer)
+    return theirs(prediction.without_logits(self, given, unmade), **given)
 
 
 def _hybrids_forward(session: Session, theirs: Any, self: Any, *args: Any, **given: Any) -> Any:
-    def losses(hidden_states: Tensor, labels: Tensor, **_: Any) -> Tensor:
-        return _losses(session, self, hidden_states, labels)
-
     if _may_skip_logits(session, self, given):
         # Not in the plan: Megatron-LM imports this model for every job, and most never make one.
         if why := plain.unknown_code(session, NAME, _HYBRID, "HybridModel.forward"):
             session.decline(NAME, why)
+        elif self.config.mtp_num_layers:
+            session.decline(NAME, "--mtp-num-layers needs the logits in a hybrid model")
         else:
-            given["output_processor"] = losses
+            given["output_processor"] = partial(_losses, session, self)
     return theirs(self, *args, **given)
 
 
-def _losses(session: Session, model: Any, x: Tensor, labels: Tensor, cap: Any = None) -> Tensor:
+def _losses(session: Session, model: Any, cap: Any = None, **given: Any) -> Tensor:
     layer = model.output_layer
-    for wait_for_parameters in torch_private.hooks_of(layer):  # as for --overlap-param-gather
-        if plain.is_parameter_gather(wait_for_parameters):
-            wait_for_parameters(layer, (x,))  # type: ignore[operator]
+    plain.wait_for_parameters(layer)
     is_shared = model.share_embeddings_and_output_weights
     weight = model.shared_embedding_or_output_weight() if is_shared else layer.weight
+    terms = given["hidden_states"], weight, given.get("loss_mask")
+    logits = _unmade_logits(session, layer, *terms, cap)
+    return model.compute_language_model_loss(given["labels"], logits)
+
+
+def _unmade_logits(
+    session: Session, layer: Any, x: Tensor, weight: Tensor, mask: Tensor | None, cap: Any = None
+) -> UnmadeLogits:
     if layer.sequence_parallel:
         gather = sys.modules[_LAYERS].gather_from_sequence_parallel_region
         x = gather(x, group=layer.tp_group)  # whose backward sums the gradient
 
     def loss(target: Tensor, label_smoothing: float = 0.0, **options: Any) -> Any:
+        if not options.get("return_logsumexp"):  # whose gradient nobody promises
+            options.update(promises.promise(session, x, weight, mask))
+        factor, main_grad = promises.with_main_grad(layer, x, weight)
         return session.run(
             NAME,
             mk.linear_cross_entropy,
             x,
-            weight,
+            factor,
             target,
             label_smoothing=our_smoothing(label_smoothing, len(weight), layer.tp_group),
             group=layer.tp_group,
             soft_cap=cap,
             reduce_hidden_gradient=not layer.sequence_parallel,
+            main_grad=main_grad,
             **options,
         )
 
-    return model.compute_language_model_loss(labels, UnmadeLogits(loss))
+    return UnmadeLogits(loss, lambda positions: x[positions].detach() @ weight.detach().T)
 
 
 def _may_skip_logits(session: Session, model: Any, given: dict[str, Any]) -> bool:
@@ -114,7 +131,7 @@ def _obstacle(session: Session, model: Any) -> str | None:
     if flags.get("output_dtype") or flags.get("gtp_remat_size", 1) > 1:
         return "the output layer has a dtype or a sharding of its own"
     observation = sys.modules.get("megatron.core.tensor_observation")
-    if observation and observation.is_observing_tensor("output_logits"):
+    if observation and any(map(observation.is_observing_tensor, ("output_logits", "mtp_logits"))):
         return "the logits are being observed"
     return None
 

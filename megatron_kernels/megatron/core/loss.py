@@ -19,6 +19,7 @@ class UnmadeLogits:
     """Goes to a model's loss in place of logits, so that its code around that call still runs."""
 
     loss: Callable[..., Any]  # of the target and of _OPTIONS
+    make: Callable[[slice], Any]  # the logits of some positions, for what is only logged
 
 
 def _loss(session: Session, theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -26,6 +27,8 @@ def _loss(session: Session, theirs: Callable[..., Any], *args: Any, **kwargs: An
     logits, target = given.pop("vocab_parallel_logits"), given.pop("target")
     group = given.pop("tp_group", None)
     options = {name: value for name, value in given.items() if value}
+    if isinstance(logits, UnmadeLogits) and options.pop("return_argmax", False):
+        return logits.loss(target, **options), None  # core then asks the logits
     if others := sorted(options.keys() - _OPTIONS):
         session.decline(NAME, f"--{others[0].replace('_', '-')}")
     elif isinstance(logits, UnmadeLogits):

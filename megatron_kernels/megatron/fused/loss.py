@@ -10,7 +10,7 @@ import megatron_kernels as mk
 from megatron_kernels.megatron.patching import Session
 
 NAME, LINEAR, FUNCTION = "cross-entropy", "linear-cross-entropy", "vocab_parallel_cross_entropy"
-_SHARE = 16  # logits that fill this part of the device fill an eighth with their gradient
+SHARE = 16  # logits that fill this part of the device fill an eighth with their gradient
 
 
 def wants_linear(session: Session, logits: int, dtype: torch.dtype) -> bool:
@@ -20,9 +20,9 @@ def wants_linear(session: Session, logits: int, dtype: torch.dtype) -> bool:
     """
     if not session.holds(LINEAR):
         return False
-    if LINEAR in session.options.enabled or logits * dtype.itemsize > session.memory / _SHARE:
+    if LINEAR in session.options.enabled or logits * dtype.itemsize > session.memory / SHARE:
         return True
-    return session.decline(LINEAR, f"the logits fit in 1/{_SHARE} of the device's memory")
+    return session.decline(LINEAR, f"the logits fit in 1/{SHARE} of the device's memory")
 
 
 def of_logits(

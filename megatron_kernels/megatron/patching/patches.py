@@ -77,6 +77,13 @@ class Plan:
             raise found
         self.watch(module, *names)
 
+    def expect_known_if_called(self, module: ModuleType | str, *names: str) -> None:
+        """Like `expect_known`, for code that most models never run. Only those that do are told."""
+        try:
+            self.expect_known(module, *names)
+        except guards.Mismatch as error:
+            self.session.unknown.setdefault(self.name, str(error))
+
     def watch(self, module: str, *names: str) -> None:
         """Makes the patch step back whenever a script has replaced one of `names`."""
         # A constructor has done its work by then, and ZeRO-3 replaces them all.

@@ -43,9 +43,11 @@ def is_stock(session: Session, module: Any, patch: str, *classes: str) -> bool:
     return not why or session.decline(patch, why, module)
 
 
-def is_parameter_gather(hook: object) -> bool:
-    """Says whether this hook of megatron-core must run before its module's weights are read."""
-    return getattr(hook, "__module__", None) == _GATHERER
+def wait_for_parameters(module: torch.nn.Module) -> None:
+    """Runs the hook of core's --overlap-param-gather, for a module that will not be called."""
+    for hook in torch_private.hooks_of(module):
+        if getattr(hook, "__module__", None) == _GATHERER:
+            hook(module, ())  # type: ignore[operator]
 
 
 def obstacle(session: Session, child: Any, patch: str, classes: Container[str]) -> str | None:

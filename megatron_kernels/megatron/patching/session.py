@@ -54,6 +54,7 @@ class Session:
         self.applied: set[str] = set()
         self.fusions: list[Any] = []  # those of this family's that were tried, applied or not
         self.refused: dict[str, str] = {}
+        self.unknown: dict[str, str] = {}  # why a fusion will step back, if it is ever called
         self.originals = Originals()
 
         # What the model did. A dictionary without values is a set that keeps its order.
@@ -63,6 +64,7 @@ class Session:
         self.left_alone = weakref.WeakKeyDictionary()  # for a module, each fusion's reason
         self.notes: dict[tuple[str, str], None] = {}  # a label and a text
         self.verdicts: dict[Any, Any] = {}  # on fused attention, for each kind of call
+        self.broken_promises: torch.Tensor | None = None  # in a step whose linear loss may promise
         self._first_calls = FirstCalls()
 
         # What the user has been told.
@@ -90,6 +92,8 @@ class Session:
         """Says whether a patch was applied, and no script has since replaced code that it skips."""
         if name not in self.applied or name in self.refused:
             return False
+        if name in self.unknown:
+            return self.decline(name, self.unknown[name])
         code = self.originals.replaced(name)
         return code is None or self.decline(name, f"the script has replaced {code}")
 
