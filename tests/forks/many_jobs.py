@@ -7,6 +7,7 @@ a line of JSON and a form feed.
 import json
 import os
 import runpy
+import socket
 import sys
 import traceback
 
@@ -65,6 +66,8 @@ def compare_first_pass(obeyed, seen):
 def run(arguments, obeyed):
     seen = {"status": 0}
     sys.argv += arguments.split()
+    with socket.create_server(("127.0.0.1", 0)) as probe:  # another test may have the last job's
+        os.environ["MASTER_PORT"] = str(probe.getsockname()[1])
     if obeyed is not None:
         compare_first_pass(obeyed, seen)
     try:

@@ -1,5 +1,7 @@
 """A training script for the newest megatron-core package, which ships Megatron-LM's loop alone."""
 
+import os
+import sys
 from functools import partial
 from pydoc_data.topics import topics
 
@@ -53,6 +55,9 @@ def forward_step(batches, model):
 
 
 if __name__ == "__main__":
+    if "TINY_UNTIES" in os.environ:  # a fault for `verify` to find
+        sums = sys.modules["megatron.core.distributed.finalize_model_grads"]
+        sums._allreduce_word_embedding_grads = lambda *_, **__: None
     datasets.is_distributed = True
     args = parse_and_validate_args()
     kind = "hybrid" if args.hybrid_layer_pattern else "gpt"

@@ -121,15 +121,17 @@ def test_a_checkpoint_with_no_record_computes_as_it_did(lm, source, tmp_path):
 
 
 @everywhere
-@pytest.mark.parametrize("form", ["torch", "torch_dist"])
-def test_an_offloaded_optimizer_resumes_exactly(lm, source, form, tmp_path):
+@pytest.mark.parametrize(("form", "apex"), [("torch", ""), ("torch_dist", ""), ("torch", "apex")])
+def test_an_offloaded_optimizer_resumes_exactly(lm, source, form, apex, tmp_path):
     model = (
         f"{MODEL} --bf16 --ckpt-format={form} --use-distributed-optimizer --optimizer-cpu-offload "
         "--use-precision-aware-optimizer --optimizer-offload-fraction=0.5 --save-interval=3"
     )
     jobs = ["", f"--save={tmp_path} --exit-interval=3", f"--load={tmp_path}"]
-    whole, _, resumed = results = lm(source).train_many([(x, None) for x in jobs], model, steps=7)
-    assert not any(each.ranks[0]["status"] for each in results), [x.errors[-2000:] for x in results]
+    options = {"steps": 7, "beside": apex and [*folders(apex)]}
+    whole, _, resumed = results = lm(source).train_many([(x, None) for x in jobs], model, **options)
+    for each in results:
+        assert each.ranks[0]["status"] == 0, each.errors[-3000:]
     assert whole.losses[-1] < whole.losses[0]
     # Megatron-LM 0.16 logs the mean of its first two steps as the second one's loss.
     assert torch.equal(resumed.losses[[0, 2, 3]], whole.losses[[3, 5, 6]])

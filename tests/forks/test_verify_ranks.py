@@ -6,7 +6,7 @@ import os
 import pytest
 from forks.megatron_lm import LLAMA
 from forks.miniature import Miniature
-from forks.test_megatron_lm import SHARDED
+from forks.test_megatron_lm import PIPELINE, SHARDED, TENSOR
 from forks.test_verify import verify
 
 EXPERTS = (
@@ -53,3 +53,17 @@ def test_experts_raise_no_false_alarm(lm, ranks, arguments):
 def test_a_fault_is_found_among_experts(lm):
     report = verify_in_lm(lm("package"), EXPERTS, status=1, OBSERVED_PLANT="rms_norm backward")
     assert report["at_fault"] == ["norm"]
+
+
+@pytest.mark.toolchain
+@pytest.mark.parametrize(
+    "layout", [PIPELINE, f"{TENSOR} --sequence-parallel --qk-layernorm --softmax-type=learnable"]
+)
+def test_sound_ranks_do_not_drift(lm, layout):
+    assert verify_in_lm(lm("package"), layout, ranks=2)["failures"] == []
+
+
+@pytest.mark.toolchain
+def test_tied_embeddings_that_drift_are_named(lm):
+    report = verify_in_lm(lm("package"), PIPELINE, ranks=2, status=1, TINY_UNTIES=1)
+    assert report["failures"][0].endswith("embedding.word_embeddings.weight, output_layer.weight")

@@ -27,6 +27,7 @@ def _hand_over(hybrid: Any) -> None:
     for optimizer, copy, weight in _copies(hybrid):
         if state := hybrid.state.get(weight):
             copy.data.copy_(state.pop("master_param", copy))
+            state.pop("padding", None)  # a flag of the checkpoint's, which core 0.16 copies too
             # Core gives all weights one tensor for the step, which Adam would advance for each.
             moved = {name: x.to(copy.device, copy=name == "step") for name, x in state.items()}
             optimizer.state[copy] = hybrid.state[weight] = {**moved, "master_param": copy}

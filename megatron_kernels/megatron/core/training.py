@@ -55,6 +55,11 @@ def _plan_router(plan: Plan, utilities: ModuleType) -> None:
         plan.set(utilities, "te_general_gemm", None)
 
 
+def _plan_version(plan: Plan, utilities: ModuleType) -> None:
+    """Gives a missing Transformer Engine the version 0. Core 0.16 has None, and compares that."""
+    plan.wrap(utilities, "get_te_version", lambda theirs: theirs() or utilities.PkgVersion("0"))
+
+
 def _plan_dataset_helper(plan: Plan, utilities: ModuleType) -> None:
     folder = Path(utilities.__file__ or "").parent
     is_wheel = not (folder / "Makefile").is_file()  # which comes with the helper built
@@ -76,6 +81,7 @@ def _plan_no_limits(plan: Plan, initialize: ModuleType) -> None:
 PATCHES = (
     Patch.wrapping("defaults", _ARGUMENTS, "parse_args", _parse_args),
     Patch("defaults", "megatron.core.transformer.moe.moe_utils", _plan_router),
+    Patch("defaults", "megatron.core.utils", _plan_version),
     Patch.wrapping("launcher", _ARGUMENTS, "parse_args", launch.parse_in_job),
     Patch("dataset-helper", "megatron.core.datasets.utils", _plan_dataset_helper),
     Patch.wrapping("build", "megatron.legacy.fused_kernels", "load", lambda *_: None),
