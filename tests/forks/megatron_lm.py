@@ -98,8 +98,8 @@ def _all_but_the_build():
     return ",".join(name for name in NAMES if name not in needed)
 
 
-def run_script(name, source, *arguments):
+def run_script(name, source, *arguments, backend=COMPILED):
     """Runs a script beside this file on a megatron-core; None is the one that is installed."""
     paths = ":".join(map(str, filter(None, (launching.ROOT, source))))
     command = [sys.executable, _HERE / name, *arguments]
-    return launching.run(command, PYTHONPATH=paths, MEGATRON_KERNELS_BACKEND=COMPILED)
+    return launching.run(command, PYTHONPATH=paths, MEGATRON_KERNELS_BACKEND=backend)

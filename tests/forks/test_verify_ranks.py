@@ -1,10 +1,10 @@
 """`verify` on what ranks hold in common, and on experts."""
 
 import json
-import os
 
 import pytest
-from forks.megatron_lm import LLAMA
+import toolchains
+from forks.megatron_lm import LLAMA, run_script
 from forks.miniature import Miniature
 from forks.test_megatron_lm import PIPELINE, SHARDED, TENSOR
 from forks.test_verify import verify
@@ -13,7 +13,6 @@ EXPERTS = (
     f"{LLAMA} --bf16 --qk-layernorm --num-experts=4 --moe-router-topk=2 --seq-length=64 "
     "--moe-aux-loss-coeff=0.01 --moe-token-dispatcher-type=alltoall"
 )
-SEEDS = range(int(os.environ.get("VERIFY_SEEDS", 1)))
 DRIFT = """if mpu.dist.get_rank():
         dict(model[0].named_parameters())[NAME].grad.add_(0.1)
     norm = optimizer.step()"""
@@ -37,15 +36,14 @@ def verify_in_lm(checkout, arguments, **job):
 
 
 @pytest.mark.toolchain
-@pytest.mark.parametrize(
-    ("ranks", "arguments"),
-    [
-        *((1, f"--seed={seed + 1}") for seed in SEEDS),
-        (2, f"--expert-model-parallel-size=2 {SHARDED}"),
-    ],
-)
-def test_experts_raise_no_false_alarm(lm, ranks, arguments):
-    report = verify_in_lm(lm("package"), f"{EXPERTS} {arguments}", ranks=ranks)
+def test_experts_raise_no_false_alarm_in_twenty_seeds():
+    run_script("with_core_experts.py", toolchains.require("core"), backend="torch")
+
+
+@pytest.mark.toolchain
+def test_experts_pass_on_two_expert_parallel_ranks(lm):
+    layout = f"--expert-model-parallel-size=2 {SHARDED} --seed=3"
+    report = verify_in_lm(lm("package"), f"{EXPERTS} {layout}", ranks=2)
     assert (report["failures"], report["reference"]) == ([], "fp32")
 
 
