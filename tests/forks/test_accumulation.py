@@ -14,7 +14,7 @@ from megatron_kernels.megatron.legacy import accumulation
 SCRIPT = """
 import json, sys, torch, deepspeed, deepspeed.comm.torch
 from torch.utils._python_dispatch import TorchDispatchMode
-deepspeed.comm.torch.build_shm_op = lambda: None
+sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
 deepspeed.init_distributed("gloo")
 torch.manual_seed(0)
 

@@ -4,10 +4,14 @@ import argparse
 import collections
 import os
 import pickle
+import sys
 
 import numpy as np
 import pytest
 import torch
+
+from megatron_kernels.errors import MegatronKernelsError
+from megatron_kernels.megatron.patching import conventions
 
 
 class RunsCode:
@@ -91,3 +95,44 @@ def test_bf16_resume(mock, options, universal, calls):
     assert module.DeepSpeedEngine()._load_checkpoint("at", "tag", **options) == ("at", {})
     assert module.calls == calls
     assert module.DeepSpeedEngine()._common_checkpoint_state() == {"param_shapes": "shapes"}
+
+
+CONVERTER = """
+    def _renest_sd(sd): raise ValueError("too many values to unpack")
+    def _create_rank_checkpoint(ds_checkpoint, checkpoint_path, tp_index, pp_index, release=False):
+        embedding = _renest_sd({"words.weight": 1, "words.norm.weight": 2})
+        return {"model": embedding, "rank": (tp_index, pp_index)}
+    def main(open, *args): return open.DeepSpeedCheckpoint(*args)
+"""
+READER = """
+    SEQUENTIAL_LAYERS = []
+    class DeepSpeedCheckpoint:
+        dir, layer_files = "folder", ["layer_01"]
+        def __init__(self, args, ranks): self.get_args, self.tp_degree = lambda: args, ranks
+"""
+
+
+def test_converters(mock, monkeypatch):
+    mock.write({"deepspeed/__init__.py": ""})
+    script = mock.load("", "megatron.script", CONVERTER)
+    monkeypatch.setattr(sys, "argv", [script.__file__])
+    monkeypatch.setitem(sys.modules, "__main__", script)
+    reader = mock.load("converters", "deepspeed.checkpoint.deepspeed_checkpoint", READER)
+
+    def convert(ranks, record=None, **given):
+        args = argparse.Namespace(tensor_model_parallel_size=2, num_attention_heads=4, **given)
+        if record:
+            conventions.write(args, record)
+        script.main(reader, args, ranks)
+        return conventions.read(conventions.Saved("", args))
+
+    recorded = convert(2, {"qkv": "thirds"}, use_rotary_position_embeddings=True)
+    assert recorded == {"qkv": "thirds", "rotary": "angles", "positions": "fp32"}
+    assert script._create_rank_checkpoint(None, 1, 0, False) == {
+        "model": {"words": {"weight": 1, "norm.weight": 2}},
+        "rank": (1, 0),
+    }
+    assert convert(1) == {}
+    for given in ({"glu_activation": "swiglu"}, {"record": {"qkv": "thirds"}}):
+        with pytest.raises(MegatronKernelsError, match=r"would scramble .* --target_tp 2"):
+            convert(1, **given)

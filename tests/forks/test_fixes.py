@@ -11,9 +11,11 @@ import numpy as np
 import pytest
 import torch
 
+from megatron_kernels import use_backend
 from megatron_kernels.distributed import devices
 from megatron_kernels.errors import BuildError, MegatronKernelsError
 from megatron_kernels.megatron import patching
+from megatron_kernels.megatron.deepspeedai import head
 from megatron_kernels.megatron.patching import guards, importing
 from megatron_kernels.megatron.patching.fingerprints import fingerprint
 
@@ -226,3 +228,29 @@ def test_bf16_resume_says_when_it_cannot_tell_whether_it_is_needed(mock):
     source = "class DeepSpeedEngine:\n    def _load_checkpoint(self):\n        return self.shards"
     with pytest.raises(patching.Mismatch, match="does not contain"):
         mock.load("bf16-resume", "deepspeed.runtime.engine", source)
+
+
+@pytest.mark.parametrize(("offsets", "expected"), [("sequence", [2, 3]), ("rank", [0, 1])])
+def test_rope_offsets(mock, offsets, expected):
+    source = """
+        from types import SimpleNamespace as Bag
+        parallel_state = Bag(get_sequence_parallel_rank=lambda: 1)
+        def get_args(): return Bag(ds_sequence_parallel_size=2)
+        class ParallelTransformer:
+            def forward(self, x, rotary_pos_emb): return rotary_pos_emb[: len(x)].tolist()
+    """
+    transformer = mock.load("rope-offsets", "megatron.model.transformer", source)
+    sys.modules["megatron.global_vars"] = transformer
+    mock.session.conventions["offsets"] = offsets
+    model = transformer.ParallelTransformer()
+    assert model.forward(torch.ones(2), rotary_pos_emb=torch.arange(4)) == expected
+
+
+def test_the_ulysses_loss_is_smoothed(mock, monkeypatch):
+    monkeypatch.setattr(head, "_whole_sequence", lambda losses: losses)
+    logits, labels = torch.randn(3, 2, 5), torch.randint(5, (3, 2))
+    weights = torch.full((3, 2, 5), 0.2 / 4).scatter(2, labels[..., None], 0.8)
+    expected = -(weights * logits.log_softmax(-1)).sum(-1)
+    with use_backend("cuda-emulated"):
+        smoothed = head._ulysses_function(mock.session, logits, labels, 0.2)
+    torch.testing.assert_close(smoothed, expected)

@@ -12,7 +12,7 @@ START = """
 import sys, torch, deepspeed, deepspeed.comm.torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.pipe import PipelineModule
-deepspeed.comm.torch.build_shm_op = lambda: None
+sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
 get_accelerator().is_fp16_supported = lambda: True
 deepspeed.init_distributed("gloo")
 torch.manual_seed(0)
@@ -78,11 +78,23 @@ def test_the_loss_is_scaled_the_sums_are_fp32_and_recomputation_repeats_dropout(
     assert unmended == [2 / 2**8, 256 / 8, 2 / 2**8, 256 / 8, 0]
 
 
+STAGES = """
+import copy
+layers = [torch.nn.Linear(4, 4) for _ in range(2)]
+whole, loss, x = torch.nn.Sequential(*copy.deepcopy(layers)), torch.nn.MSELoss(), torch.randn(1, 4)
+loss(whole(x), x).backward()
+torch.nn.utils.clip_grad_norm_(whole.parameters(), 0.1)
+torch.optim.SGD(whole.parameters(), lr=1).step()
+model = PipelineModule(layers, num_stages=2, loss_fn=loss)
+config = {"train_batch_size": 1, "gradient_clipping": 0.1}
+optimizer = torch.optim.SGD(model.parameters(), lr=1)
+deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0].train_batch(iter([(x, x)]))
+rank = torch.distributed.get_rank()
+torch.testing.assert_close(layers[rank].weight, whole[rank].weight)
+"""
 SPLIT = """
-import torch, torch.distributed as dist
-dist.init_process_group("gloo")
+import torch.distributed as dist
 from megatron import training
-torch.manual_seed(0)
 x, dy = torch.randn(2, 6, 4)
 whole, (part,) = torch.nn.LayerNorm(4), training.get_model(lambda: torch.nn.LayerNorm(4))
 whole(x).backward(dy)
@@ -103,8 +115,8 @@ def setup_model_and_optimizer(): return [Bag(is_pipe_partitioned=True)], None, N
 """
 
 
-def test_ranks_that_split_the_sequence_get_one_ranks_gradients(tmp_path):
+def test_ranks_that_split_the_layers_or_the_sequence_get_one_ranks_gradients(tmp_path):
     arguments = "import argparse\n"
     arguments += "def get_args(): return argparse.Namespace(sequence_parallel=1, deepspeed=1)"
     files = {"training.py": TRAINING, "global_vars.py": arguments}
-    assert run(tmp_path, SPLIT, files, "--disable=startup", ranks=2) == [1]
+    assert run(tmp_path, START + STAGES + SPLIT, files, "--disable=startup", ranks=2) == [1]

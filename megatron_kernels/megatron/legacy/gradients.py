@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from megatron_kernels.megatron import patching
@@ -79,9 +80,33 @@ def _plan_sums(plan: Plan, module: ModuleType) -> None:
         plan.wrap(engine, "allreduce_gradients", _sum_in_fp32)
 
 
+def _clip(theirs: Callable[..., Any], engine: Any) -> Any:
+    """In fp32, DeepSpeed's norm has tied weights twice, and no later stage's norms and biases."""
+    if getattr(engine, "num_stages", 1) == 1 or engine.has_moe_layers:
+        return theirs(engine)
+    trained = [each for each in engine.module.parameters() if each.grad is not None]
+    is_first = engine.grid.get_slice_parallel_rank() == 0
+    squares = torch.zeros((), device=engine.device)
+    for parameter in trained:
+        is_own = is_first or getattr(parameter, "tensor_model_parallel", False)
+        if is_own and not getattr(parameter, "ds_pipe_replicated", False):
+            squares += parameter.grad.norm() ** 2
+    dist.all_reduce(squares, group=engine.grid.get_model_parallel_group())
+    factor = (engine.gradient_clipping() / (squares.sqrt() + 1e-6)).clamp(max=1)
+    for parameter in trained:
+        parameter.grad.mul_(factor)
+    return squares.sqrt()
+
+
+def _plan_norm(plan: Plan, module: ModuleType) -> None:
+    if hasattr(module.DeepSpeedEngine, "clip_fp32_gradients"):
+        plan.wrap(module.DeepSpeedEngine, "clip_fp32_gradients", _clip)
+
+
 PATCHES = (
     Patch("recomputation", "megatron.mpu.random", _plan_recomputation),
     Patch("recomputation", "megatron.core.tensor_parallel.random", _plan_recomputation),
     Patch("loss-scale", _ENGINE, _plan_loss_scale),
     Patch("fp32-sums", _ENGINE, _plan_sums),
+    Patch("gradient-norm", _ENGINE, _plan_norm),
 )
