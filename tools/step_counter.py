@@ -17,7 +17,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from megatron_kernels.attention import choice, kernels
@@ -41,6 +41,7 @@ _READS_NOTHING = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones
 _READS_WHAT_IT_WRITES = {"embedding", "index", "index_select", "gather"}
 _OVERWRITES_FIRST = {"copy_", "zero_", "fill_"}
 _PRODUCTS = {"mm", "addmm", "addmm_", "bmm", "baddbmm"}
+_FOLLOWS_ROUTING = {"clone", "sum", "masked_select"}  # whose values decide the experts' shapes
 
 
 @dataclasses.dataclass
@@ -61,6 +62,10 @@ def _bytes(tensors: Iterable[Tensor]) -> int:
         * math.prod(n if step else min(n, 1) for n, step in zip(t.shape, t.stride(), strict=True))
         for t in tensors
     )
+
+
+def _is_routing_map(tensor: Tensor) -> bool:
+    return tensor.dtype == torch.bool and tensor.dim() == 2
 
 
 def _allocate_only(op: Any, args: Any, kwargs: Any) -> Any:
@@ -153,6 +158,8 @@ class Counter(TorchDispatchMode):
         # The norm of a gradient that was never computed could make DeepSpeed skip the step.
         skips = launches and (max(sizes, default=0) > _LARGE or "norm" in name)
         skips = skips or op._overloadname == "dtype_out"  # a product that only a GPU has
+        if name in _FOLLOWS_ROUTING and any(map(_is_routing_map, _tensors(args))):
+            skips = False
         if skips and name == "equal":  # of values that were never computed
             return True
         result = _allocate_only(op, args, kwargs) if skips else op(*args, **kwargs)
@@ -175,7 +182,7 @@ class Counter(TorchDispatchMode):
             call.fill(_CountedLaunch(self), *_tensors(result))
         for output in _tensors(result):
             if output.numel() <= _LARGE:
-                output.fill_(1)
+                output.fill_(output.dtype != torch.bool)  # or it would report a broken promise
         return result
 
     def _watch(self, storage: torch.UntypedStorage) -> None:
@@ -209,6 +216,20 @@ class _FlashAttention(torch.autograd.Function):
         saved = ctx.saved_tensors
         ctx.counter.count("sdpa", 2 * _bytes(saved), 2.5 * ctx.flops)
         return None, None, *(torch.empty_like(x) for x in saved[:3])
+
+
+def route_evenly(router: Any) -> None:
+    """Gives each of core's experts as many tokens, since the router's scores are never computed."""
+    theirs = router.forward
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        probs, routing_map = theirs(self, *args, **kwargs)
+        with _disable_current_modes():
+            tokens, experts = map(torch.arange, routing_map.shape)
+            routing_map.copy_((experts - tokens[:, None] * self.topk) % len(experts) < self.topk)
+        return probs, routing_map
+
+    router.forward = forward
 
 
 def use_gpu_kernels(counter: Counter) -> None:

@@ -1,8 +1,9 @@
 """Times a training step of a Megatron checkout, with and without the fused kernels.
 
 With no GPU it counts the step instead, as tools/step_counter.py describes. A step is in bf16.
-The recipes gpt and llama are for deepspeedai's fork and for Megatron-LM, and the others
-for BigScience's. Unfused, gpt needs about 60 GiB. Arguments after `--` go to pretrain_gpt.py.
+The recipes gpt and llama are for deepspeedai's fork and for Megatron-LM, qwen3… for Megatron-LM,
+and bloom… for BigScience's. Unfused, gpt needs about 60 GiB.
+Arguments after `--` go to pretrain_gpt.py.
 """
 
 import argparse
@@ -27,6 +28,7 @@ from torch.autograd import DeviceType
 from megatron_kernels import backends, ops
 from megatron_kernels.cli import output
 from megatron_kernels.distributed.devices import accelerator_type
+from megatron_kernels.megatron import NAMES
 from megatron_kernels.megatron.verify.measure import Meter, loss_of
 
 _RESULT = "TIME_STEP_RESULT"  # set in the training process: where it writes what it measured
@@ -52,11 +54,32 @@ _MEGATRON_LM_SPELLING = {
     "--no-query-key-layer-scaling": "",
 }
 _BLOOM = "--position-embedding-type=alibi --embed-layernorm"
+_QWEN3 = (
+    "--swiglu --normalization=RMSNorm --position-embedding-type=rope --disable-bias-linear "
+    "--qk-layernorm --group-query-attention --attention-dropout=0 --hidden-dropout=0"
+)
+_LARGE_QWEN3 = f"{_QWEN3} --kv-channels=128 --untie-embeddings-and-output-weights"
+_EXPERTS = (
+    "--num-experts=128 --moe-router-topk=8 --moe-ffn-hidden-size=768 --moe-router-dtype=fp32 "
+    "--moe-token-dispatcher-type=alltoall"
+)
 _RECIPES = {
     "gpt": ((24, 1024, 16, 2048, 50304, 4), ""),
     "llama": ((16, 2048, 32, 4096, 128256, 1), _LLAMA),
     "bloom": ((24, 2048, 16, 2048, 131072, 2), _BLOOM),
     "bloom-8k": ((24, 2048, 16, 8192, 131072, 1), _BLOOM),
+    "qwen3-0.4b": (
+        (22, 768, 12, 4096, 262144, 4),
+        f"{_QWEN3} --num-query-groups=12 --ffn-hidden-size=2304",
+    ),
+    "qwen3-8b": (
+        (36, 4096, 32, 4096, 151936, 1),
+        f"{_LARGE_QWEN3} --num-query-groups=8 --ffn-hidden-size=12288",
+    ),
+    "qwen3-30b": (
+        (48, 2048, 32, 4096, 151936, 1),
+        f"{_LARGE_QWEN3} --num-query-groups=4 {_EXPERTS}",
+    ),
 }
 _TOOLS = Path(__file__).resolve().parent
 # By kernel name, first match first. An op that torch runs as plain arithmetic falls under "other".
@@ -64,12 +87,14 @@ _TOOLS = Path(__file__).resolve().parent
 _KINDS = {
     "fused attention": "flash|fmha|sdpa|scaled_dot|^attn_fwd|^bwd_(kernel|preprocess|postprocess)",
     "matrix products": "gemm|cutlass|nvjet|cijk|xmma|aten::(add|b|baddb)?mm",
-    "cross entropy": "cross_?entropy",
+    "cross entropy": "cross_?entropy|redo_?weight",
+    "split, QK norm and rotary": "split_?qkv",
+    "permutation": "list_?places|(spread|collect)_?tokens|permute|index_?select|scatter_add",
     "softmax": "softmax",
     "optimizer": "adam|multi_tensor|foreach",
     "norms": "norm",
     "dropout and residual": "dropout|bernoulli|masked_scale",
-    "activation": "activation|gelu|silu|tanh",
+    "activation": "activation|weighted_?gate|gelu|silu|tanh",
     "rotary": "rotary",
     "communication": "nccl|gloo|c10d",
     "copies": "copy|memcpy",
@@ -97,9 +122,13 @@ def main() -> None:
             arguments = _for_megatron_lm(arguments, args.fp32_gradients)
         else:
             arguments += _deepspeed_arguments(args, Path(folder))
+        variants = {name: _VARIANTS[name] for name in args.variants}
+        options, switches = variants[args.variants[-1]]
+        for name in args.without:
+            variants[f"no {name}"] = [*options, f"--disable={name}"], switches
         results = {
-            name: _train(name, Path(folder), [*arguments, *words[end + 1 :]])
-            for name in dict.fromkeys(args.variants)
+            name: _train(name, *variant, Path(folder), [*arguments, *words[end + 1 :]])
+            for name, variant in variants.items()
         }
     if args.json:
         output.print_json(results)
@@ -128,6 +157,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--steps", type=positive, default=7, help="steps to time (default: 7)")
     parser.add_argument("--variants", nargs="+", choices=_VARIANTS, default=["unfused", "fused"])
+    parser.add_argument(
+        "--without",
+        nargs="+",
+        default=[],
+        choices=NAMES,
+        metavar="FUSION",
+        help="for each, run the last variant again with it disabled",
+    )
     parser.add_argument("--json", action="store_true")
     return parser
 
@@ -164,9 +201,10 @@ def _model_arguments(args: argparse.Namespace) -> list[str]:
     ).split()
 
 
-def _train(variant: str, folder: Path, arguments: list[str]) -> dict[str, Any]:
+def _train(
+    variant: str, options: list[str], switches: list[str], folder: Path, arguments: list[str]
+) -> dict[str, Any]:
     print(f"training: {variant}", file=sys.stderr)
-    options, switches = _VARIANTS[variant]
     script, result = folder / "timed.py", folder / f"{variant}.json"
     script.write_bytes(Path(__file__).read_bytes())  # beside the fork's `megatron`
     command = [sys.executable, "-m", "megatron_kernels", "run", *options, script.name]
@@ -292,6 +330,8 @@ def count(result: Path) -> None:
     training = _training_module()
     counter, train_step, steps = step_counter.Counter(), training.train_step, itertools.count(1)
     step_counter.use_gpu_kernels(counter)
+    if router := sys.modules.get("megatron.core.transformer.moe.router"):
+        step_counter.route_evenly(router.TopKRouter)
 
     def counted(*args: Any, **kwargs: Any) -> Any:
         counter.restart()
