@@ -10,10 +10,12 @@ from pathlib import Path
 
 import pytest
 from distributed import launching
+from forks.miniature import Miniature
 
 from megatron_kernels.cli.main import main
 from megatron_kernels.megatron import NAMES, patching
 from megatron_kernels.megatron.patching import Options, Session, patches
+from megatron_kernels.megatron.startup import mends
 
 RUN = [sys.executable, "-m", "megatron_kernels", "run"]
 
@@ -180,3 +182,16 @@ def test_the_folders_have_no_import_circle_and_shared_code_knows_no_family():
 def test_the_manual_lists_every_patch():
     manual = "".join(page.read_text() for page in (launching.ROOT / "docs").glob("*.md"))
     assert [name for name in NAMES if f"| `{name}` |" not in manual] == []
+
+
+def test_a_job_that_needs_a_refused_repair_stops_before_its_first_step(tmp_path):
+    mini = Miniature("bigscience", tmp_path)
+    script = tmp_path / "pretrain_gpt.py"
+    refusal = (
+        "import megatron_kernels.megatron as m\nm.installed().refused['recomputation'] = 'no'\n"
+    )
+    script.write_text(refusal + script.read_text())
+    assert "recomputation: no" in mini.train().summary("not used")
+    with pytest.raises(AssertionError, match="may train wrongly unless recomputation is applied"):
+        mini.train("--checkpoint-activations")
+    assert mends._NEEDED_WITH.keys() <= {*NAMES}

@@ -1,5 +1,6 @@
 """Megatron-LM obeys each option that it accepts, or stops; and its checkpoints resume."""
 
+import contextlib
 from argparse import Namespace
 from pathlib import Path
 
@@ -11,8 +12,8 @@ from forks.test_megatron_lm import everywhere
 from forks.test_real_packages import folders
 
 from megatron_kernels.errors import SettingError
-from megatron_kernels.megatron.core import masks
-from megatron_kernels.megatron.patching import Options, Session
+from megatron_kernels.megatron.core import ignored, masks
+from megatron_kernels.megatron.patching import Options, Session, conventions
 
 # ruff: noqa: F811
 pytestmark = pytest.mark.toolchain
@@ -180,3 +181,27 @@ def test_transformer_engine_is_made_to_read_the_documents_mask(lm):
     (result,) = lm("package").train_many(jobs, MODEL, steps=1, beside=[*folders("te")], **debug)
     assert result.ranks[0]["status"] == 0, result.errors[-3000:]
     assert "'attn_mask_type': 'arbitrary'" in result.errors + result.output
+
+
+@pytest.mark.fork
+def test_the_record_is_read_from_megatron_fsdps_checkpoint(lm, tmp_path):
+    model = f"{MODEL} --use-megatron-fsdp --data-parallel-sharding-strategy=optim_grads_params"
+    model += " --use-distributed-optimizer --ckpt-format=fsdp_dtensor --save-interval=1"
+    model += f" --save={tmp_path} --load={tmp_path} --override-opt_param-scheduler {LLAMA_3}"
+    job = {"CUDA_DEVICE_MAX_CONNECTIONS": 8}
+    lm("Megatron-LM-0.16").train(model, steps=1, **job)
+    resumed = lm("Megatron-LM-0.16").train(model, steps=2, **job)
+    assert "scaling by 32, as the checkpoint records" in ", ".join(resumed.summary("model"))
+
+
+@pytest.mark.parametrize(("record", "is_refused"), [({"rope-factor": 32}, False), (None, True)])
+def test_a_local_checkpoint_must_fit_the_model_that_was_built(record, is_refused):
+    args, saved = Namespace(num_layers=1, hidden_size=8), Namespace()
+    options = ignored._Options(session := Session(Options(), {ignored.ANEW}), lambda: args)
+    options._record = conventions.Record(session, args, lambda: None)
+    assert options._settle("rope-factor", args, 32, 8) == 32
+    if record:
+        conventions.write(saved, record)
+    refusal = pytest.raises(SettingError, match="Give --rope-scaling-factor 8")
+    with refusal if is_refused else contextlib.nullcontext():
+        options.check_loaded(lambda _: None, saved)

@@ -5,6 +5,7 @@ weights. A checkpoint with no record goes on as Megatron-LM would have it.
 """
 
 import contextlib
+import importlib
 import inspect
 import io
 import sys
@@ -49,7 +50,13 @@ def _find(args: Namespace) -> Saved | None:
         torch.load = load
     if isinstance(found, tuple):
         return Saved(folder, found[1])
-    return Saved(folder, None) if checkpointing.checkpoint_exists(folder) else None
+    if not checkpointing.checkpoint_exists(folder):
+        return None
+    state: dict[str, Any] = {"args": None}
+    if args.ckpt_format == "fsdp_dtensor":  # whose arguments Megatron-LM 0.16 does not read
+        step = checkpointing.get_load_checkpoint_path_by_args(scratch)
+        importlib.import_module("torch.distributed.checkpoint").load(state, checkpoint_id=step)
+    return Saved(folder, state["args"])
 
 
 def _beyond_mending(job: Job) -> Iterator[str]:
@@ -77,6 +84,7 @@ class _Options:
     def __init__(self, session: Session, get_args: Callable[[], Namespace]) -> None:
         self._session, self._get_args = session, get_args
         self._record: Record | None = None
+        self._unrecorded: dict[str, float] = {}  # what a checkpoint with no record would get
 
     def initialize(self, theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result, job = theirs(*args, **kwargs), Job(self._get_args())
@@ -94,6 +102,7 @@ class _Options:
         today = today or neutral
         if not record or any(getattr(config, size) != vars(args())[size] for size in _SIZES):
             return today  # it is not the model that the arguments describe
+        self._unrecorded[name] = today
         remedy = f"`--enable {ANEW}` takes {option} as given, and records that"
         if ANEW not in self._session.off:
             record.stored.pop(name, None)
@@ -112,6 +121,19 @@ class _Options:
             return record.settle(name, new=neutral, unrecorded=today, asked=asked, option=option)
         except SettingError as error:
             raise SettingError(f"{error}. To change the model on purpose, {remedy}") from None
+
+    def check_loaded(self, theirs: Any, saved: Any, *args: Any, **kwargs: Any) -> Any:
+        """Stops a model that was built as a new one, if a local checkpoint then needs another."""
+        if self._record and self._record.path is None and ANEW in self._session.off:
+            stored = conventions.read(Saved("the local checkpoint", saved))
+            for name, unrecorded in self._unrecorded.items():
+                if (needed := stored.get(name, unrecorded)) != self._session.conventions[name]:
+                    raise SettingError(
+                        f"the local checkpoint has {conventions.describe(name, needed)}, but its "
+                        f"record could not be read in time. Give {_OPTIONS[name][0]} {needed:g}, "
+                        f"or `--enable {ANEW}` to change the model on purpose"
+                    )
+        return theirs(saved, *args, **kwargs)
 
     def build_gpt(self, theirs: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         call = inspect.signature(theirs).bind(*args, **kwargs)
@@ -154,6 +176,8 @@ def _plan(plan: Plan, initialize: ModuleType) -> None:
     plan.wrap(initialize, "initialize_megatron", options.initialize)
     plan.wrap(GPTModel, "__init__", options.build_gpt)
     plan.wrap(LanguageModule, "__init__", options.build_any)
+    checkpointing = importlib.import_module("megatron.training.checkpointing")
+    plan.wrap(checkpointing, "check_checkpoint_args", options.check_loaded)
 
 
 def _parse_args(theirs: Callable[..., Namespace], *args: Any, **kwargs: Any) -> Namespace:

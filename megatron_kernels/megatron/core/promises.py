@@ -1,5 +1,6 @@
 """What spares the linear loss a product and a pass: the loss mask, and the weight's `main_grad`."""
 
+import functools
 from types import ModuleType
 from typing import Any
 
@@ -31,13 +32,11 @@ def promise(session: Session, x: Tensor, weight: Tensor, mask: Tensor | None) ->
     return {}
 
 
-def _train_step(session: Session, theirs: Any, *args: Any, **kwargs: Any) -> Any:
+def _train_step(counter: Any, session: Session, theirs: Any, *args: Any, **kwargs: Any) -> Any:
     """Allows promises until one is broken. The ranks that share a loss all see that in one step."""
     if not (session.holds(NAME) and session.holds(LINEAR)) or (NAME, _BROKEN) in session.declined:
         return theirs(*args, **kwargs)
-    session.broken_promises = broken = torch.zeros(
-        (), dtype=torch.int64, device=backends.default_device()
-    )
+    session.broken_promises = broken = counter()
     try:
         outcome = theirs(*args, **kwargs)
     finally:
@@ -78,7 +77,11 @@ class _AddedToMainGrad(torch.autograd.Function):
 
 
 def _plan(plan: Plan, training: ModuleType) -> None:
-    plan.forward(training, "train_step", _train_step)
+    @functools.cache  # one tensor for all steps, since a CUDA graph keeps its address
+    def counter() -> Tensor:
+        return torch.zeros((), dtype=torch.int64, device=backends.default_device())
+
+    plan.forward(training, "train_step", functools.partial(_train_step, counter))
 
 
 PATCHES = (Fusion(NAME, "megatron.training.training", _plan),)

@@ -38,8 +38,10 @@ def _scaled_backward(
 
 def _plan_loss_scale(plan: Plan, module: ModuleType) -> None:
     """From 0.18.3 on, only ZeRO scales an fp16 loss. The other optimizers still divide by it."""
-    only_for_zero = "ZeROOptimizer): loss = self.optimizer.scale_if_loss(loss) elif self.torch_auto"
-    if patching.contains(module, only_for_zero):
+    if patching.contains(module, "scale_if_loss("):
+        signature = "def backward(self, loss, retain_graph=False, scale_wrt_gas=True)"
+        if not patching.contains(module, signature):  # a decorator hides it from inspect
+            raise patching.Mismatch("DeepSpeedEngine.backward takes other arguments")
         plan.wrap(module.DeepSpeedEngine, "backward", _scaled_backward)
 
 

@@ -20,6 +20,7 @@ from megatron_kernels.errors import MegatronKernelsError, SettingError
 from megatron_kernels.megatron.environment import transformer_engine
 from megatron_kernels.megatron.patching import Job, Plan, Session, forks
 from megatron_kernels.megatron.patching.session import is_first_rank
+from megatron_kernels.megatron.startup import mends
 
 OBSOLETE_WARNING = "constraints for invoking optimized fused softmax"  # of the forks
 _LISTS = ("fused", "fixes", "attention", "disabled", "trusted")  # each is printed as one line
@@ -31,6 +32,7 @@ def plan(plan: Plan, training: ModuleType) -> None:
         job = Job(training.get_args(), kwargs["model"] if "model" in kwargs else args[2])
         session.steps += 1
         if session.steps == 1:  # in which the kernels are built and checked
+            mends.expect_applied(session, job)
             session.memory = min(_gather(session.memory))
             with failures.ending_together("first step", MegatronKernelsError, status=1):
                 outcome = theirs(*args, **kwargs)
