@@ -10,7 +10,7 @@ from torch import Tensor
 
 from megatron_kernels.megatron.core.loss import UnmadeLogits
 from megatron_kernels.megatron.fused.loss import LINEAR
-from megatron_kernels.megatron.patching import Fusion, Plan, Session, plain, variant
+from megatron_kernels.megatron.patching import Fusion, Patch, Plan, Session, plain, variant
 
 _MODULE = "megatron.core.transformer.multi_token_prediction"
 _LOSSES, _COUNTS = "process_mtp_loss", "_compute_mtp_acceptance_counts"
@@ -61,4 +61,23 @@ def _plan(plan: Plan, module: ModuleType) -> None:
         plan.wrap(module, _COUNTS, _count)
 
 
-PATCHES = (Fusion(LINEAR, _MODULE, _plan),)
+def _tie(theirs: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+    """Marks a weight that both embeds and predicts on a later stage, as core does on a lone one.
+
+    Without the mark, DDP drops the embedding's gradient once the output layer has added its own.
+    """
+    theirs(model, *args, **kwargs)
+    if model.share_embeddings_and_output_weights and getattr(model, "mtp_process", False):
+        model.shared_embedding_or_output_weight().zero_out_wgrad = True
+
+
+def _plan_tie(plan: Plan, module: ModuleType) -> None:
+    plan.wrap(module.LanguageModule, "setup_embeddings_and_output_layer", _tie)
+
+
+PATCHES = (
+    Fusion(LINEAR, _MODULE, _plan),
+    Patch(
+        "mtp-embedding", "megatron.core.models.common.language_module.language_module", _plan_tie
+    ),
+)
