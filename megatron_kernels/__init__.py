@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from megatron_kernels import distributed
     from megatron_kernels.megatron import install
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "BuildError",
