@@ -163,6 +163,8 @@ class Counter(TorchDispatchMode):
         if skips and name == "equal":  # of values that were never computed
             return True
         result = _allocate_only(op, args, kwargs) if skips else op(*args, **kwargs)
+        if skips and name == "any":  # so a dense mask counts as hiding just the future
+            result.zero_()
         outputs = _tensors(result)
         for output in outputs:
             if type(output) is not DocumentMask:  # which has no memory

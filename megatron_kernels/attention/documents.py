@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.fx.node import map_aggregate
 
 
 class Documents(NamedTuple):
@@ -53,7 +53,6 @@ class DocumentMask(Tensor):
     """
 
     contents: _Contents
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
     def __new__(cls: Any, contents: Documents | _Contents) -> "DocumentMask":
@@ -77,5 +76,7 @@ class DocumentMask(Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if op is torch.ops.aten.detach.default:  # as recomputation does to a layer's inputs
             return cls(args[0].contents)
-        args, kwargs = tree_map_only(cls, cls.built, (args, kwargs or {}))
+        args, kwargs = map_aggregate(
+            (args, kwargs or {}), lambda each: each.built() if isinstance(each, cls) else each
+        )
         return op(*args, **kwargs)

@@ -187,10 +187,13 @@ def test_transformer_engine_is_made_to_read_the_documents_mask(lm):
 def test_the_record_is_read_from_megatron_fsdps_checkpoint(lm, tmp_path):
     model = f"{MODEL} --use-megatron-fsdp --data-parallel-sharding-strategy=optim_grads_params"
     model += " --use-distributed-optimizer --ckpt-format=fsdp_dtensor --save-interval=1"
+    model += " --calculate-per-token-loss"  # gloo has no weighted sum
     model += f" --save={tmp_path} --load={tmp_path} --override-opt_param-scheduler {LLAMA_3}"
     job = {"CUDA_DEVICE_MAX_CONNECTIONS": 8}
-    lm("Megatron-LM-0.16").train(model, steps=1, **job)
+    lm("Megatron-LM-0.16").train(f"{model} --exit-interval=1", steps=2, **job)
     resumed = lm("Megatron-LM-0.16").train(model, steps=2, **job)
+    unbroken = lm("Megatron-LM-0.16").train(f"{model} --load={tmp_path}/none", steps=2, **job)
+    assert resumed.gradient_norms.tolist() == unbroken.gradient_norms[1:].tolist()
     assert "scaling by 32, as the checkpoint records" in ", ".join(resumed.summary("model"))
 
 

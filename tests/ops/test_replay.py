@@ -9,6 +9,7 @@ from op_checks import DISTINCT, FP32, assert_accurate, case, one_kernel_backend
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import megatron_kernels as mk
+from megatron_kernels.ops.permute import ListPlaces
 from megatron_kernels.runtime import kernel, operator
 
 pytestmark = [one_kernel_backend, pytest.mark.usefixtures("fresh_instances")]
@@ -22,7 +23,11 @@ def norm(x):
 def test_every_op_is_repeated_on_new_tensors(device, name, monkeypatch):
     drawn = case(name, (2, 3, 5, 37), FP32)
     assert_accurate(drawn, device, seed=0)
-    monkeypatch.delattr(operator._Operator, "check")
+
+    def check(_, call):
+        assert isinstance(call, ListPlaces)  # which runs ops of torch's before its kernel
+
+    monkeypatch.setattr(operator._Operator, "check", check)
     assert_accurate(drawn, device, seed=1)
 
 

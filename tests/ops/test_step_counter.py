@@ -7,6 +7,7 @@ import torch
 from op_checks import BF16
 
 import megatron_kernels as mk
+from megatron_kernels.attention import masks
 from megatron_kernels.ops import products
 
 TOKENS, FEATURES, WORDS = 8192, 1024, 32768
@@ -64,3 +65,9 @@ def test_an_out_tensor_is_read_only_if_it_is_also_an_input(counter):
         torch.addmm(c, a, b, out=c)
     assert counter.tallies["aten::mul"].bytes == 3 * a.nbytes
     assert counter.tallies["aten::addmm"].bytes == 4 * a.nbytes
+
+
+def test_a_mask_that_was_never_computed_counts_as_causal(counter):
+    with counter:
+        mask = torch.ones(1, 1, 512, 512).tril() < 0.5
+        assert masks.of_causal_layer(mask, 512, 512) == masks.Sight()

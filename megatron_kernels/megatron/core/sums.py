@@ -43,20 +43,8 @@ def _loss(theirs: Any, self: Any, labels: Tensor, logits: Tensor, *args: Any, **
     return theirs(self, labels, logits, *args, **kwargs)
 
 
-def _keep_lookups_gradient(theirs: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
-    """On a pipeline's last stage, multi-token prediction looks words up in the output's weight.
-
-    Unless that is marked, DDP keeps only the gradient that the output layer has summed.
-    """
-    result, is_last = theirs(self, *args, **kwargs), getattr(self, "post_process", False)
-    if is_last and self.share_embeddings_and_output_weights and getattr(self, "mtp_process", False):
-        self.shared_embedding_or_output_weight().zero_out_wgrad = True
-    return result
-
-
 def _plan_loss(plan: Plan, module: ModuleType) -> None:
     plan.wrap(module.LanguageModule, "compute_language_model_loss", _loss)
-    plan.wrap(module.LanguageModule, "setup_embeddings_and_output_layer", _keep_lookups_gradient)
 
 
 def _plan_offsets(plan: Plan, module: ModuleType) -> None:

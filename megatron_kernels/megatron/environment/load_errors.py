@@ -11,6 +11,7 @@ from megatron_kernels.errors import MegatronKernelsError
 from megatron_kernels.megatron.patching import Patch, Plan
 
 NAME = "load-errors"
+_LOADED_IN_PLACE = ("fsdp_dtensor", "torch_dcp")  # by torch, which refuses a missing name itself
 
 
 def _exit_with_error(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -44,6 +45,8 @@ def _plan_names(plan: Plan, checkpointing: ModuleType) -> None:
     """Stops Megatron-LM where it would train on from the few weights whose names match."""
 
     def load(theirs: Callable[..., Any], ddp_model: Any, *args: Any, **kwargs: Any) -> Any:
+        if checkpointing.get_args().ckpt_format in _LOADED_IN_PLACE:
+            return theirs(ddp_model, *args, **kwargs)
         with ExitStack() as hooks:
             for chunk in checkpointing.unwrap_model(ddp_model) * kwargs.get("strict", True):
                 hooks.enter_context(chunk.register_load_state_dict_post_hook(_refuse_other_names))
