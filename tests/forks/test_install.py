@@ -69,7 +69,7 @@ def test_run_gives_the_script_its_arguments_job_and_exit_status(tmp_path):
         ([], "name the script"),
         (["absent.py"], "no script 'absent.py'"),
         (["--disable", "sofmax", __file__], "valid values are .*softmax"),
-        (["--enable", "norm", __file__], "valid values are linear-cross-entropy, rope-"),
+        (["--enable", "norm", __file__], "valid values are linear-cross-entropy, given-"),
         (
             ["--enable=rope-angles", "--disable=rope-angles", __file__],
             "both asked for and disabled",

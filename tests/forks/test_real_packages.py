@@ -77,7 +77,7 @@ def test_what_transformer_engine_leaves_to_core_is_fused(train, source, packages
     }
     assert {*ours.summary("fused")} - {"accumulation"} == {"cross-entropy", "dropout-add", "swiglu"}
     assert ours.summary("others") == [ENGINE, "norms", "linear layers", "optimizer"]
-    assert "--no-rope-fusion takes ours" in ours.summary("not used")[0]
+    assert "--no-rope-fusion takes ours" in ", ".join(ours.summary("not used"))
     assert "megatron-kernels: " not in ours.errors
 
 
@@ -89,6 +89,7 @@ def test_flags_that_switch_a_fusion_off_or_on_beside_it_are_honoured_and_named(t
     assert {*ours.summary("not used")} == {
         "swiglu: --no-bias-swiglu-fusion",
         "dropout-add: --no-bias-dropout-fusion",
+        "linear-cross-entropy: the logits fit in 1/16 of the device's memory",
     }
 
 

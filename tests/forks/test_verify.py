@@ -175,7 +175,8 @@ def test_it_watches_the_dropout_of_fused_attention(tmp_path):
     checkout = Miniature("bigscience", tmp_path)
     arguments = "--train-iters=2 --attention-dropout=0.2 --position-embedding-type=alibi"
     done = verify(checkout, arguments, "--steps=1 --attention=sdpa", MINI_SAME_MASKS=1)
-    assert done.returncode == 0 and "attention flash_attention" in done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "attention flash_attention" in done.stderr
     assert "Dropout was not checked" not in done.stdout
 
 

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import megatron_kernels as mk
-from megatron_kernels.attention import kernels, masks
+from megatron_kernels.attention import choice, kernels, masks
 
 Op = Callable[..., Any]
 Probe = tuple[
@@ -81,6 +81,11 @@ def _of_attention(
     return rate, lambda: _ratio(call(rate, sight, slopes), call(0.0, sight, slopes))
 
 
+def _of_trial(*_: Any) -> Probe:
+    """Hides the calls of a kernel's trial, which are not the model's."""
+    return 0.0, lambda: torch.empty(0)
+
+
 def _ratio(dropped: Tensor, whole: Tensor) -> Tensor:
     seen = whole > whole.amax(-1, keepdim=True) / 16
     return dropped[seen].float() / whole[seen].float()
@@ -93,6 +98,7 @@ _PROBES: dict[tuple[Any, str], Callable[..., Probe]] = {
     (mk, "bias_dropout_add_rms_norm"): _of_sum,
     (mk, "scaled_masked_softmax"): _of_softmax,
     (kernels, "attend"): _of_attention,
+    (choice, "examine"): _of_trial,
 }
 
 
