@@ -1,6 +1,7 @@
-"""Repairs of the scripts in tools/convert_checkpoint/, which all start from DeepSpeedCheckpoint.
+"""Repairs of the forks' converters.
 
-They copy the saved `args`, and with them the record of the weights' function.
+Those in tools/convert_checkpoint/ all start from DeepSpeedCheckpoint. They copy the saved `args`,
+and with them the record of the weights' function.
 """
 
 import inspect
@@ -23,6 +24,10 @@ _WHOLE = (
     "word_embeddings.norm.bias",
     "self_attention.rotary_emb.inv_freq",
 )
+_NOT_FOR_LLAMA = {
+    ("qkv", "thirds"): "Use tools/hf2megads_weight_converter.py with --to-hf-ckpt",
+    ("rotary", "cosines"): "No model of transformers computes that, so keep it in the fork",
+}
 
 
 def _output_shards(checkpoint: Any) -> list[torch.Tensor]:
@@ -118,7 +123,26 @@ def _plan(plan: Plan, module: ModuleType) -> None:
         plan.wrap(module.DeepSpeedCheckpoint, "__init__", _open)
 
 
+def _load_for_llama(theirs: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> Any:
+    """Refuses a record that argonne-lcf's mds_to_hf.py, which reads none, would contradict."""
+    state = theirs(path, *args, **kwargs)
+    record = conventions.read(conventions.Saved(str(path), state.get("args")))
+    for (name, value), remedy in _NOT_FOR_LLAMA.items():
+        if record.get(name) == value:
+            raise MegatronKernelsError(
+                f"{path} has {conventions.describe(name, value)}, so this script would make "
+                f"another model of it. {remedy}"
+            )
+    return state
+
+
+def _plan_llama(plan: Plan, _: ModuleType) -> None:
+    if patching.script_contains("torch.load(args.mds_checkpoint"):
+        plan.wrap(torch, "load", _load_for_llama)
+
+
 PATCHES = (
+    Patch("converters", "transformers", _plan_llama),
     Patch("untied-converter", "deepspeed_checkpoint", _plan_untied),
     Patch("converters", "deepspeed_checkpoint", _plan),
     Patch("converters", "deepspeed.checkpoint.deepspeed_checkpoint", _plan),
