@@ -123,6 +123,7 @@ def _get_shards(theirs: Callable[..., Any], self: Any, weight: torch.Tensor) -> 
     return shards
 
 
+@torch.no_grad()  # in fp32, core 0.19 copies into a view of the weight itself
 def _set_shards(theirs: Callable[..., None], self: Any, weight: torch.Tensor, shards: Any) -> None:
     """Loads a weight's state, and keeps its step count, which core would look for in `shards`."""
     if type(self.optimizer) in _TORCHS:
