@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -216,7 +216,7 @@ class _Watcher:
             )
             with dropout.watched(self._meter.device, seen.dtype) as seen.drops:
                 step()
-            self._finish()
+            raise _Enough
         else:
             outcome = self._meter.time(step)
         seen.losses.append(measure.loss_of(outcome))
@@ -225,16 +225,13 @@ class _Watcher:
         seen.device = self._meter.device_name
         seen.backend = backends.backend_for(self._meter.device).name
         seen.memory_gib, seen.has_dropout = self._meter.memory_gib, any(rates) and not self._like
-        if len(seen.losses) == self._steps and not seen.has_dropout:
-            self._finish()
+        if len(seen.losses) == self._steps:
+            # Before any dropout: on a CPU, loading data gives one rank other masks than its peers.
+            job, parameters = Job(self._training.get_args(), self.model), _parameters(self.model)
+            seen.drifted = replicas.drifted(job, self._training.mpu, parameters, self._start)
+            if not seen.has_dropout:
+                raise _Enough
         return outcome
-
-    def _finish(self) -> NoReturn:
-        job = Job(self._training.get_args(), self.model)
-        self.seen.drifted = replicas.drifted(
-            job, self._training.mpu, _parameters(self.model), self._start
-        )
-        raise _Enough
 
     def _share_weights(self, parameters: dict[str, Tensor]) -> None:
         for name, parameter in parameters.items():
