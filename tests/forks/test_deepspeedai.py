@@ -199,4 +199,5 @@ def test_time_step_measures_both_runs(fork):
     command += ["--vocabulary=128", "--json"]
     results = json.loads(launching.run(command, MEGATRON_KERNELS_BACKEND=COMPILED).stdout)
     assert results["unfused"]["our_launches"] == 0 < results["fused"]["our_launches"]
-    assert all({"matrix products", "softmax"} <= set(run["kinds"]) for run in results.values())
+    assert {"matrix products", "softmax"} <= set(results["unfused"]["kinds"])
+    assert {"matrix products", "fused attention"} <= set(results["fused"]["kinds"])
