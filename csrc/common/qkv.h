@@ -66,6 +66,7 @@ struct Pairing {
   template <class T>
   MK_DEVICE auto read(const T* data) const {
     return row.hold([*this, data](Slot slot) MK_INLINE {
+      if (S::ragged && !row.exists()) return Pair<T>{};  // `data` may then be null
       return Pair<T>{row.load(data, slot), load_partner(data, slot)};
     });
   }
