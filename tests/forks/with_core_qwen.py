@@ -76,6 +76,10 @@ def step(model, weights):
     return {"losses": losses, **sums, **{k: x for k, x in logged.items() if torch.is_tensor(x)}}
 
 
+def counter():
+    return torch.zeros((), dtype=torch.int64, device=DEVICE)
+
+
 def check(fusions, meddle=None, model_options=(), weights=MASK, **options):
     """Compares the two runs, and checks that of the fusions in KERNELS just these did the work."""
     runs, applied = [], SESSION.applied
@@ -85,7 +89,7 @@ def check(fusions, meddle=None, model_options=(), weights=MASK, **options):
         model.output_layer.gradient_accumulation_fusion = fused  # core's needs apex
         ops.launch_counts.clear()
         with meddle(model) if meddle else contextlib.nullcontext():
-            runs.append(promises._train_step(SESSION, step, model, weights))
+            runs.append(promises._train_step(counter, SESSION, step, model, weights))
         launched = {name for _, name in ops.launch_counts}
         assert fused or not launched
     torch.testing.assert_close(*runs[::-1], rtol=1e-4, atol=1e-5)
