@@ -1,6 +1,7 @@
 """Runs a test that takes `device` on each backend, and checks that its kernels did the work."""
 
 import compileall
+import gc
 import os
 from pathlib import Path
 
@@ -54,6 +55,10 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("backend", [pytest.param(n, marks=BACKENDS[n]) for n in names])
     if "fuzz_seed" in metafunc.fixturenames:
         metafunc.parametrize("fuzz_seed", range(metafunc.config.getoption("--fuzz-seeds")))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would scan all of torch and all the tests
 
 
 def pytest_collection_modifyitems(config, items):

@@ -1,8 +1,7 @@
 // The keywords, intrinsics and runtime calls that CUDA and HIP have in common.
 #pragma once
 
-#include <math.h>
-
+#include "emulator/libm.h"
 #include "emulator/scheduler.h"
 
 #define __global__

@@ -1,8 +1,9 @@
 // IEEE half precision in software, since older host compilers have no _Float16.
 #pragma once
 
-#include <math.h>
 #include <stdint.h>
+
+#include "emulator/libm.h"
 
 struct __half {
   uint16_t bits;
@@ -16,14 +17,14 @@ inline __half __ushort_as_half(uint16_t bits) { return {bits}; }
 
 inline float __half2float(__half half) {
   const int exponent = half.bits >> 10 & 31, fraction = half.bits & 1023;
-  const float magnitude = exponent == 31 ? (fraction ? NAN : INFINITY)
+  const float magnitude = exponent == 31 ? (fraction ? __builtin_nanf("") : __builtin_inff())
                           : exponent     ? ldexpf(1024 + fraction, exponent - 25)
                                          : ldexpf(fraction, -24);
   return half.bits >> 15 ? -magnitude : magnitude;
 }
 
 inline __half __float2half_rn(float value) {
-  const int sign = signbit(value) ? 0x8000 : 0;
+  const int sign = __builtin_signbit(value) ? 0x8000 : 0;
   const float magnitude = fabsf(value);
   if (value != value) return {0x7fff};
   if (magnitude >= 65520) return {uint16_t(sign | 0x7c00)};

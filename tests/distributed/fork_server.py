@@ -5,6 +5,7 @@ As a script this is that server. It must not import the package, which each comm
 
 import atexit
 import functools
+import gc
 import importlib
 import json
 import os
@@ -14,6 +15,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -63,19 +65,36 @@ class Process:
 
 
 def run_as_python(words):
-    """Does what `python WORDS` would, for a script or for `-m`."""
-    if words[0] == "-m":
-        sys.argv, sys.path[0] = words[1:], os.getcwd()
-        runpy.run_module(words[1], run_name="__main__", alter_sys=True)
-    else:
-        sys.argv, sys.path[0] = words, str(Path(words[0]).resolve().parent)
-        runpy.run_path(words[0], run_name="__main__")
+    """Does what `python WORDS` would, for a script or for `-m`, and ends the process."""
+    status = 0
+    try:
+        if words[0] == "-m":
+            sys.argv, sys.path[0] = words[1:], os.getcwd()
+            runpy.run_module(words[1], run_name="__main__", alter_sys=True)
+        else:
+            sys.argv, sys.path[0] = words, str(Path(words[0]).resolve().parent)
+            runpy.run_path(words[0], run_name="__main__")
+    except SystemExit as error:
+        status = error.code or 0
+        if not isinstance(status, int):
+            print(status, file=sys.stderr)
+            status = 1
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+        status = 1
+    # All that Python does at exit, but for freeing torch's objects, which takes half a second.
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
 
 
 def _serve():
     """Returns only in a new process, with the words of its command."""
     for name in _PRELOADED:
         importlib.import_module(name)
+    gc.freeze()  # or each process would scan, and so copy, all of those modules
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     for line in sys.stdin:
         words, env, cwd, folder = json.loads(line)

@@ -49,8 +49,6 @@ def plant(op, direction):
 
 
 if __name__ == "__main__":
-    import torch._dynamo  # which an optimizer would import in each child
-
     for case in json.loads(Path(sys.argv[1]).read_text()):
         if (child := os.fork()) == 0:
             if case["op"]:
