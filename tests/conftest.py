@@ -35,30 +35,41 @@ def pytest_addoption(parser):
     parser.addoption(
         "--toolchains",
         action="store_true",
-        help="also run the tests that need the vendors' compilers, SYCL or MPI, and the slow ones",
+        help="also run the tests that need what tools/install_toolchains.sh installs",
+    )
+    parser.addoption(
+        "--sweeps",
+        action="store_true",
+        help="also run the long sweeps: every op on every backend, every schedule, every fault",
     )
     parser.addoption("--fuzz-seeds", type=int, default=4, help="of 100 calls each")
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "backends(*names): the only backends that `device` takes")
-    config.addinivalue_line("markers", "slow: compiles for a long time, so needs --toolchains")
     torch.set_num_threads(1)
     # Under PYTHONDONTWRITEBYTECODE, which many containers set, each subprocess would compile us.
     compileall.compile_dir(config.rootpath / "megatron_kernels", quiet=2)
+
+
+def _backend(test, name):
+    """The vendors share their algorithms, so most tests need only one, and sweep the others."""
+    marker = test.get_closest_marker("also_on")
+    is_swept = name in ("hip-emulated", "sycl-cpu") and name not in (marker.args if marker else ())
+    return pytest.param(name, marks=BACKENDS[name] + [pytest.mark.sweep] * is_swept)
 
 
 def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames and "ops" in metafunc.definition.path.parts[-2:]:
         only = metafunc.definition.get_closest_marker("backends")
         names = only.args if only else BACKENDS
-        metafunc.parametrize("backend", [pytest.param(n, marks=BACKENDS[n]) for n in names])
+        metafunc.parametrize("backend", [_backend(metafunc.definition, name) for name in names])
     if "fuzz_seed" in metafunc.fixturenames:
         metafunc.parametrize("fuzz_seed", range(metafunc.config.getoption("--fuzz-seeds")))
 
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection would scan all of torch and all the tests
+    gc.set_threshold(50_000)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -69,11 +80,10 @@ def pytest_collection_modifyitems(config, items):
             for item in items
             if hasattr(item, "callspec") and item.callspec.params.get("backend") in wanted
         ]
-    slow_allowed = config.getoption("--toolchains") or wanted or os.environ.get("CI")
     for item in items:
-        slow = item.get_closest_marker("toolchain") or item.get_closest_marker("slow")
-        if slow and not slow_allowed:
-            item.add_marker(pytest.mark.skip(reason="slow: pass --toolchains"))
+        for marker, flag in (("toolchain", "--toolchains"), ("sweep", "--sweeps")):
+            if item.get_closest_marker(marker) and not config.getoption(flag):
+                item.add_marker(pytest.mark.skip(reason=f"pass {flag}"))
         for marker, needed, reason in (("gpu", 1, "a GPU"), ("multi_gpu", 2, "two GPUs")):
             if item.get_closest_marker(marker) and gpus < needed:
                 item.add_marker(pytest.mark.skip(reason=f"needs {reason}"))

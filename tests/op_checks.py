@@ -14,9 +14,16 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 # A SYCL library takes ten times as long to build, so sweeps over many libraries leave it out.
 quick_builds = pytest.mark.backends("torch", "cuda-emulated", "hip-emulated", "gpu")
 one_kernel_backend = pytest.mark.backends("cuda-emulated", "gpu")
+on_64_lanes = pytest.mark.also_on("hip-emulated")
+on_every_vendor = pytest.mark.also_on("hip-emulated", "sycl-cpu")
 
 # Sweeps over layouts and torch's machinery leave out a workload that is like another.
 DISTINCT = [name for name, workload in WORKLOADS.items() if not workload.like]
+
+
+def swept(*values):
+    """A test's parameters that only --sweeps runs."""
+    return pytest.param(*values, marks=pytest.mark.sweep)
 
 
 def case(name, shape, dtypes):

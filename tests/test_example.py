@@ -1,16 +1,15 @@
-import os
 import re
-import subprocess
 import sys
-from pathlib import Path
 
-EXAMPLE = Path(__file__).resolve().parents[1] / "examples" / "train_gpt.py"
+from distributed import launching
+
+EXAMPLE = launching.ROOT / "examples" / "train_gpt.py"
 
 
 def run_example(*words, **variables):
     command = [sys.executable, EXAMPLE, "--backend", "cuda-emulated", *map(str, words)]
-    env = os.environ | {"DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    return subprocess.run(command, env=env | variables, capture_output=True, text=True, timeout=600)
+    environment = launching.environment(DS_ACCELERATOR="cpu", **variables)
+    return launching.finish(launching.start(command, environment))
 
 
 def test_it_learns_through_the_kernels_and_follows_the_unfused_model(tmp_path):

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from distributed import launching
 
 CHECKOUT = Path(__file__).parents[1]
 
@@ -45,18 +46,14 @@ print(json.dumps({
 
 
 def python(code, folder=CHECKOUT):
-    return subprocess.run(
-        [sys.executable, "-B", "-c", code],
-        cwd=folder,
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
+    command = [sys.executable, "-c", code]
+    return launching.finish(launching.start(command, launching.environment(), folder))
 
 
 @pytest.fixture(scope="module")
 def on_import():
-    result = python(OBSERVE)
+    command = [sys.executable, "-B", "-c", OBSERVE]  # in a process that has imported nothing yet
+    result = subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)
 

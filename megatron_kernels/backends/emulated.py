@@ -36,7 +36,7 @@ class EmulatedBackend(Backend):
 
     def flags(self, target: Target) -> list[str]:
         return [
-            "-O1",
+            "-Og",  # compiling takes far longer than running, and this is quicker than -O0 too
             "-fno-strict-aliasing",
             "-ffp-contract=off",
             "-fPIC",

@@ -67,8 +67,6 @@ def filling(case: Case, backend: Backend, device: torch.device) -> Case:
     """Returns the case, enlarged to overfill the device if one of its kernels sums columns.
 
     With fewer rows, no block would loop over rows, prefetch one, or add one to its sums.
-
-    With fewer, no block would loop over rows, prefetch one, or add one to its sums.
     """
     if not backend.compiled:
         return case

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
+from op_checks import swept
 from torch.nn.attention import SDPBackend
 from torch.utils.checkpoint import checkpoint
 
@@ -186,7 +187,7 @@ def test_exact_alibi_tells_the_last_keys_of_2048_apart(dtype):
     torch.testing.assert_close(scores.float().softmax(-1)[0, 0, -4:], expected, rtol=0, atol=1e-3)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, swept(torch.float16)])
 def test_fused_attention_has_alibi_right_at_4096_keys(dtype):
     trial = Trial(Problem.of(*torch.empty(3, 4096, 1, 2, 16, dtype=dtype), 0.0, CAUSAL, alibi=True))
     assert (
@@ -224,6 +225,7 @@ def flash_varlen(*args, dropout_p, softmax_scale, window_size, **_):
 
 @pytest.fixture
 def varlen(gpu, monkeypatch):
+    monkeypatch.setattr("megatron_kernels.attention.trial._DROPPED", 2**14)  # so, few documents
     module = SimpleNamespace(varlen_attn=by_document)
     monkeypatch.setitem(sys.modules, "torch.nn.attention.varlen", module)
     monkeypatch.setitem(

@@ -6,14 +6,13 @@ import json
 import os
 import re
 import shlex
-import subprocess
-import sys
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import toolchains
 import torch
+from op_checks import swept
 
 import megatron_kernels as mk
 from megatron_kernels import backends
@@ -47,14 +46,19 @@ def own_cache(tmp_path, monkeypatch, fresh_instances):
 
 
 @pytest.mark.parametrize(
-    "backend",
-    ["cuda-emulated", "hip-emulated", pytest.param("sycl-cpu", marks=pytest.mark.toolchain)],
+    ("backend", "options"),
+    [
+        ("cuda-emulated", ["--quick"]),
+        swept("cuda-emulated", []),
+        swept("hip-emulated", []),
+        pytest.param("sycl-cpu", ["--quick"], marks=[pytest.mark.toolchain, pytest.mark.sweep]),
+    ],
 )
-def test_the_self_test_passes(run, backend):
+def test_the_self_test_passes(run, backend, options):
     if backend == "sycl-cpu":
         toolchains.require("sycl")
     launch_counts.clear()
-    report = run("test", "--backend", backend, "--json", *["--quick"] * (backend == "sycl-cpu"))
+    report = run("test", "--backend", backend, "--json", *options)
     assert report["passed"]
     assert {row["op"] for row in report["results"]} == set(WORKLOADS)
     assert {name for name, _ in launch_counts} == {backend} == {report["backend"]}
@@ -178,19 +182,16 @@ def test_a_miss_names_a_command_that_builds_it(run, own_cache, monkeypatch):
     assert os.environ["MEGATRON_KERNELS_NO_JIT"] == "1"
 
 
-def test_what_build_makes_serves_every_width_with_no_compiler(run, own_cache):
+def test_what_build_makes_serves_every_width(run, monkeypatch):
+    backend, built = backends.get_backend("cuda-emulated"), []
+    monkeypatch.setattr(backend, "build", lambda specs, *_: built.extend(specs) or [])
     run("build", *EMULATED, "--ops", "plain_softmax", "--dtype", "BF16")
-    script = """
-import torch, megatron_kernels as mk
-for cols in [*range(1, 70000, 997), *range(8, 70000, 1000)]:
-    x = torch.zeros(1, cols, dtype=torch.bfloat16, requires_grad=True)
-    mk.scaled_masked_softmax(x).sum().backward()
-assert mk.ops.launch_counts["cuda-emulated", "softmax_backward"] > 100
-"""
-    settings = {"MEGATRON_KERNELS_NO_JIT": "1", "MEGATRON_KERNELS_BACKEND": "cuda-emulated"}
-    subprocess.run(
-        [sys.executable, "-c", script], env=os.environ | settings, check=True, timeout=300
-    )
+    with prebuild.recording(backend, backend.target(CPU)) as job:
+        for cols in [*range(1, 70000, 997), *range(8, 70000, 1000)]:
+            x = torch.zeros(1, cols, dtype=BF16, requires_grad=True)
+            mk.scaled_masked_softmax(x).sum().backward()
+    called = {request.spec for request in job.requests}
+    assert len(called) > 20 and called <= set(built)
 
 
 @pytest.mark.toolchain

@@ -19,7 +19,11 @@ import threading
 import time
 from pathlib import Path
 
-_PRELOADED = ("torch", "torch._dynamo", "torch.fx.experimental.symbolic_shapes")
+_PRELOADED = (  # what torch's optimizers and megatron-core would import
+    "torch._dynamo.repro.after_dynamo",
+    "torch._inductor.compile_fx",
+    "torch.distributed._tensor",
+)
 _READ_AT_START = ("PYTHON", "PYTORCH_", "TORCH_LOGS", "LD_", "OMP_")
 _READ_BY_US = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
 
@@ -29,13 +33,18 @@ def can_start(command, env):
         found = (name for name in variables if name.startswith(_READ_AT_START))
         return {name: variables[name] for name in found if name not in _READ_BY_US}
 
-    is_python = command[0] == sys.executable and (command[1] == "-m" or command[1].endswith(".py"))
+    is_python = command[0] == sys.executable and command[1].endswith(("-m", "-c", ".py"))
     return is_python and fixed(env) == fixed(_server()[1])
 
 
 @functools.cache
 def _server():
-    env = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": ""}
+    env = {
+        **os.environ,
+        "OMP_NUM_THREADS": "1",
+        "PYTHONPATH": "",
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
+    }
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     server = subprocess.Popen([sys.executable, __file__], env=env, **pipes)
     atexit.register(server.communicate)
@@ -65,12 +74,15 @@ class Process:
 
 
 def run_as_python(words):
-    """Does what `python WORDS` would, for a script or for `-m`, and ends the process."""
+    """Does what `python WORDS` would, for a script, `-m` or `-c`, and ends the process."""
     status = 0
     try:
         if words[0] == "-m":
             sys.argv, sys.path[0] = words[1:], os.getcwd()
             runpy.run_module(words[1], run_name="__main__", alter_sys=True)
+        elif words[0] == "-c":
+            sys.argv, sys.path[0] = ["-c", *words[2:]], os.getcwd()
+            exec(words[1], {"__name__": "__main__"})
         else:
             sys.argv, sys.path[0] = words, str(Path(words[0]).resolve().parent)
             runpy.run_path(words[0], run_name="__main__")
@@ -92,6 +104,7 @@ def run_as_python(words):
 
 def _serve():
     """Returns only in a new process, with the words of its command."""
+    gc.set_threshold(50_000)  # importing makes many objects and little garbage
     for name in _PRELOADED:
         importlib.import_module(name)
     gc.freeze()  # or each process would scan, and so copy, all of those modules

@@ -40,14 +40,14 @@ def collectives():
     dist.destroy_process_group()
 
 
-def deepspeed_training(local_rank):
+def deepspeed_training(local_rank=None):
     import deepspeed
 
     # It would spend a minute compiling an all-reduce for CPUs.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     mk.distributed.init("gloo", timeout=120)
     rank = deepspeed.comm.get_rank()
-    assert local_rank == f"--local_rank={rank}"
+    assert local_rank in (None, f"--local_rank={rank}")  # as DeepSpeed's launcher passes it
 
     def build(norm):
         torch.manual_seed(0)

@@ -22,9 +22,12 @@ def test_init_and_reduce_under_mpich():
     assert run_job("mpich", "collectives").count("agrees") == 2
 
 
-def test_deepspeed_trains_as_one_process_would():
+@pytest.mark.parametrize(
+    "launcher", ["forked", pytest.param("deepspeed", marks=pytest.mark.toolchain)]
+)
+def test_deepspeed_trains_as_one_process_would(launcher):
     pytest.importorskip("deepspeed")
-    output = run_job("deepspeed", "deepspeed_training", MEGATRON_KERNELS_BACKEND="cuda-emulated")
+    output = run_job(launcher, "deepspeed_training", MEGATRON_KERNELS_BACKEND="cuda-emulated")
     assert output.count("agrees") == 2
 
 
@@ -44,14 +47,17 @@ def test_preflight_under_torchrun_prints_one_table():
     assert output.count("All 2 ranks passed.") == 1
 
 
-def preflight(fault, culprit, timeout=120, ranks=(0, 1)):
+def start_preflight(fault, culprit, timeout=120, ranks=(0, 1)):
     """Started by hand, so that no launcher ends the survivors, as under srun."""
     shared = launching.environment(WORLD_SIZE=2, MASTER_ADDR="127.0.0.1", **CPU_ONLY)
     command = [sys.executable, RANKS, "preflight", fault, culprit, timeout]
-    processes = [
+    return [
         launching.start(command, {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)})
         for rank in ranks
     ]
+
+
+def failed(processes):
     results = [launching.finish(process) for process in processes]
     assert all(result.returncode for result in results)
     return results
@@ -66,7 +72,7 @@ def preflight(fault, culprit, timeout=120, ranks=(0, 1)):
     ],
 )
 def test_preflight_names_a_failing_rank(fault, kernels, collectives, message):
-    first, second = preflight(fault, 1)
+    first, second = failed(start_preflight(fault, 1))
     good, bad = json.loads(first.stdout)["ranks"]
     assert (good["kernels"], good["collectives"], good["failures"]) == ("ok", "ok", [])
     assert (bad["host"], bad["device"]) == (socket.gethostname(), "cpu")
@@ -75,16 +81,13 @@ def test_preflight_names_a_failing_rank(fault, kernels, collectives, message):
     assert second.stdout == ""
 
 
-@pytest.mark.parametrize(
-    ("fault", "ranks"), [("dies", (0, 1)), ("hangs", (0, 1)), ("absent", (0,))]
-)
-def test_preflight_outlives_a_silent_rank(fault, ranks):
-    first, *_ = preflight(fault, 1, timeout=4, ranks=ranks)
-    good, bad = json.loads(first.stdout)["ranks"]
-    assert (good["kernels"], good["failures"]) == ("ok", [])
-    assert bad["kernels"] == "NO ANSWER"
-
-
-def test_preflight_outlives_rank_0():
-    _, second = preflight("dies", 0, timeout=5)
-    assert "rank 0 at 127.0.0.1" in second.stderr
+def test_preflight_outlives_a_silent_rank():
+    """The jobs wait out their time limits side by side."""
+    silences = ("dies", (0, 1)), ("hangs", (0, 1)), ("absent", (0,))
+    jobs = [start_preflight(fault, 1, timeout=5, ranks=ranks) for fault, ranks in silences]
+    headless = start_preflight("dies", 0, timeout=5)
+    for job in jobs:
+        good, bad = json.loads(failed(job)[0].stdout)["ranks"]
+        assert (good["kernels"], good["failures"]) == ("ok", [])
+        assert bad["kernels"] == "NO ANSWER"
+    assert "rank 0 at 127.0.0.1" in failed(headless)[1].stderr

@@ -66,7 +66,7 @@ def run(folder, script, files, options="", ranks=1):
         (folder / "megatron" / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / "megatron" / name).write_text(textwrap.dedent(text))
     (folder / "script.py").write_text(script)
-    command = [*launching.launcher("torchrun" if ranks > 1 else None, ranks), "megatron_kernels"]
+    command = [*launching.launcher("forked" if ranks > 1 else None, ranks), "megatron_kernels"]
     done = launching.run([*command, "run", *options.split(), folder / "script.py"])
     return [float(line[4:]) for line in done.stdout.splitlines() if line.startswith("got ")]
 

@@ -1,9 +1,13 @@
 """The miniature Megatron trains through the patches, and gets the gradients that it has without."""
 
+import json
+import sys
+
 import pytest
 import torch
 from distributed import launching
 from forks.miniature import BACKEND, Miniature, largest_error
+from op_checks import swept
 
 DS, BS = "deepspeedai", "bigscience"
 ROPE, POSITIONS = "--use-rotary-position-embeddings", "--position-embedding-type"
@@ -316,6 +320,15 @@ def test_a_script_with_a_loop_of_its_own_gets_the_summary_and_the_check(checkout
     assert trained.output.endswith("the second step\n")
 
 
+NAME_THE_KERNELS = """
+import sys
+from megatron_kernels.backends import Backend
+from megatron_kernels.cli.main import main
+Backend.build = lambda self, specs, *_: [spec.label for spec in specs]
+sys.exit(main(sys.argv[1:]))
+"""
+
+
 @pytest.mark.parametrize(
     ("dialect", "arguments", "options", "config"),
     [
@@ -328,13 +341,20 @@ def test_a_script_with_a_loop_of_its_own_gets_the_summary_and_the_check(checkout
         ),
     ],
 )
-def test_a_job_needs_no_compiler_after_build(
-    checkout, tmp_path, dialect, arguments, options, config
+@pytest.mark.parametrize("compiles", [False, swept(True)])
+def test_build_makes_all_that_a_job_loads(
+    checkout, tmp_path, dialect, arguments, options, config, compiles
 ):
-    mini, cache = checkout(dialect), {"MEGATRON_KERNELS_CACHE": tmp_path / "cache"}
+    mini = checkout(dialect)
     (tmp_path / "ds.json").write_text(config)
     arguments += f" --deepspeed-config={tmp_path}/ds.json"
-    command = [*launching.launcher(None, 1), "megatron_kernels", "build", f"--backend={BACKEND}"]
-    done = launching.run([*command, "--run", *mini.words(arguments, options)], **cache)
-    assert int(done.stdout.split()[0]) < 150
-    assert mini.train(arguments, options, MEGATRON_KERNELS_NO_JIT=1, **cache).kernels
+    cache = {"MEGATRON_KERNELS_CACHE": tmp_path / "cache"} if compiles else {}
+    program = ["-m", "megatron_kernels"] if compiles else ["-c", NAME_THE_KERNELS]
+    words = ["build", "--json", f"--backend={BACKEND}", "--run", *mini.words(arguments, options)]
+    (built,) = json.loads(launching.run([sys.executable, *program, *words], **cache).stdout)[
+        "targets"
+    ]
+    assert len(built["libraries"]) < 150
+    trained = mini.train(arguments, options, MEGATRON_KERNELS_NO_JIT=int(compiles), **cache)
+    assert trained.kernels
+    assert compiles or trained.ranks[0]["loaded"] <= set(built["libraries"])

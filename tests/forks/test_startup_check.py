@@ -7,6 +7,7 @@ import pytest
 import torch
 from distributed import launching
 from forks.miniature import BACKEND, Miniature, largest_error
+from op_checks import swept
 from torch.utils.checkpoint import checkpoint
 
 import megatron_kernels as mk
@@ -100,7 +101,7 @@ def faults(fresh_instances):
         yield find
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, *map(swept, [torch.float16, torch.float32])])
 def test_sound_kernels_pass(faults, dtype, monkeypatch):
     launches, run = [], kernel.Instance.run
     monkeypatch.setattr(kernel.Instance, "run", lambda *args: launches.append(run(*args)))

@@ -12,6 +12,7 @@ import pytest
 import torch
 from distributed import launching
 from forks.miniature import BACKEND, Miniature
+from op_checks import swept
 
 from megatron_kernels.cli.main import main
 from megatron_kernels.errors import SettingError
@@ -63,11 +64,21 @@ def verify(checkout, arguments="", options="", ranks=1, backend="torch", **envir
     return launching.finish(launching.start(command, launching.environment(**settings)))
 
 
-def test_it_finds_an_error_of_3_percent_in_each_op_through_the_noise_of_bf16(tmp_path):
+EVERY_FAULT = [(op, way) for op in USERS for way in ("forward", "backward")]
+EVERY_FAULT.remove(("linear", "backward"))  # which stays the fork's own
+SOME_FAULTS = [
+    ("scaled_masked_softmax", "backward"),
+    ("bias_dropout_add_rms_norm", "forward"),
+    ("linear_cross_entropy", "backward"),
+    ("rotary_embedding_qk", "forward"),
+]
+
+
+@pytest.mark.parametrize("faults", [SOME_FAULTS, swept(EVERY_FAULT)], ids=["some", "every"])
+def test_it_finds_an_error_of_3_percent_in_an_op_through_the_noise_of_bf16(faults, tmp_path):
     checkouts = {name: Miniature(name, tmp_path / name) for name in ("deepspeedai", "bigscience")}
-    planted = [(op, way, USERS[op]) for op in USERS for way in ("forward", "backward")]
-    planted.remove(("linear", "backward", USERS["linear"]))  # which stays the fork's own
-    sound = [(None, None, user) for user in dict.fromkeys(USERS.values())]
+    planted = [(op, way, USERS[op]) for op, way in faults]
+    sound = [(None, None, user) for user in dict.fromkeys(USERS[op] for op, _ in faults)]
     cases = [
         {"op": op, "direction": way, "words": checkouts[name].words(f"{arguments} --bf16", options)}
         for op, way, (name, arguments, options) in sound + planted

@@ -1,10 +1,10 @@
 """The whole path with the real ops: `build` on a login node, then a job with no compiler."""
 
 import json
-import os
-import subprocess
 import sys
 from pathlib import Path
+
+from distributed import launching
 
 JOB = """
 import json, os, sys, torch
@@ -35,17 +35,8 @@ except mk.BuildError as error:
 
 
 def python(*arguments, **settings):
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith("MEGATRON_KERNELS_")}
-    result = subprocess.run(
-        [sys.executable, "-B", *arguments],
-        cwd=Path(__file__).parents[2],
-        env={**inherited, "MEGATRON_KERNELS_BACKEND": "hip-emulated", **settings},
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert result.returncode == 0, result.stderr
-    return result.stdout
+    command = [sys.executable, *arguments]
+    return launching.run(command, MEGATRON_KERNELS_BACKEND="hip-emulated", **settings).stdout
 
 
 def test_a_job_runs_from_a_moved_cache_with_no_compiler(tmp_path):

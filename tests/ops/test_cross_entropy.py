@@ -1,14 +1,12 @@
 import datetime
 import math
-import os
-import subprocess
-import sys
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from distributed import launching
 from op_checks import BF16, assert_accurate, assert_rounds_to, case, quick_builds
 from torch.distributed._tensor import DTensor
 from torch.distributed.device_mesh import init_device_mesh
@@ -159,10 +157,9 @@ def check_linear_shard(rank):
     assert all_reduce.call_count == 1
 
 
-def run_shard(rank, folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    timeout = datetime.timedelta(seconds=300)
-    dist.init_process_group("gloo", f"file://{folder}/store", timeout, world_size=2, rank=rank)
+def run_shard():
+    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=300))
+    rank = dist.get_rank()
     torch.manual_seed(0)
     logits, dloss = (3 * torch.randn(6, 4096)).to(BF16), torch.randn(6)
     target = torch.tensor([0, 2047, 2048, 4095, -100, 7])
@@ -192,17 +189,10 @@ def run_shard(rank, folder):
     dist.destroy_process_group()
 
 
-def test_two_shards_equal_the_whole(tmp_path):
-    script = (
-        "import runpy, sys; runpy.run_path(sys.argv[1])['run_shard'](int(sys.argv[2]), sys.argv[3])"
-    )
-    env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    ranks = [
-        subprocess.Popen([sys.executable, "-c", script, __file__, str(rank), tmp_path], env=env)
-        for rank in range(2)
-    ]
-    try:
-        assert [rank.wait(timeout=400) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+def test_two_shards_equal_the_whole():
+    command = [*launching.launcher("forked", 2), "ops.test_cross_entropy"]
+    launching.run(command, PYTHONPATH=f"{launching.ROOT}:{launching.ROOT}/tests")
+
+
+if __name__ == "__main__":
+    run_shard()

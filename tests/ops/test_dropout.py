@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 import torch
-from op_checks import BF16, FP32, assert_rounds_to, quick_builds
+from op_checks import BF16, FP32, assert_rounds_to, on_64_lanes, quick_builds
 from torch.utils.checkpoint import checkpoint
 
 import megatron_kernels as mk
@@ -41,6 +41,7 @@ def test_the_formula_gives_the_known_answers(counter, key, result):
     assert [int(word) for word in dropout.philox(*halves)] == words(result)
 
 
+@on_64_lanes
 def test_the_kernel_gives_the_known_answer(device):
     """An element is kept exactly up to the rate that its 16 bits spell."""
     x, seed = torch.ones(8, device=device), torch.zeros(2, dtype=torch.int64, device=device)

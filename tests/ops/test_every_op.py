@@ -6,7 +6,19 @@ import re
 
 import pytest
 import torch
-from op_checks import BF16, DISTINCT, FP16, FP32, assert_accurate, case, quick_builds, relayout
+from op_checks import (
+    BF16,
+    DISTINCT,
+    FP16,
+    FP32,
+    assert_accurate,
+    case,
+    on_64_lanes,
+    on_every_vendor,
+    quick_builds,
+    relayout,
+    swept,
+)
 
 import megatron_kernels as mk
 from megatron_kernels import settings
@@ -17,9 +29,15 @@ from megatron_kernels.checks.workloads import WORKLOADS
 every_workload = pytest.mark.parametrize("name", DISTINCT)
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
+@on_every_vendor
+@every_workload
 def test_at_a_model_width(device, name):
     assert_accurate(case(name, (2, 2, 9, WORKLOADS[name].model_width), BF16), device)
+
+
+@pytest.mark.parametrize("name", [name for name in WORKLOADS if name not in DISTINCT])
+def test_the_variants_of_an_op(device, name):
+    test_at_a_model_width(device, name)
 
 
 @every_workload
@@ -27,15 +45,28 @@ def test_at_an_odd_width(device, name):
     assert_accurate(case(name, (2, 3, 37, 37), FP32), device)
 
 
-@pytest.mark.backends("sycl-cpu")
+@on_every_vendor
 @pytest.mark.parametrize("name", ["causal_softmax_dropout", "layer_norm"])
+def test_at_an_odd_width_over_several_warps(device, name):
+    assert_accurate(case(name, (1, 2, 5, 1501), FP16), device)
+
+
+@quick_builds
+@every_workload
+def test_at_a_width_that_is_streamed(device, name):
+    assert_accurate(case(name, (1, 2, 3, 40001), FP32), device)
+
+
+@on_every_vendor
+@pytest.mark.backends("sycl-cpu")
+@pytest.mark.parametrize("name", [swept("causal_softmax_dropout"), "layer_norm"])
 def test_sub_groups_of_32(device, name, monkeypatch, fresh_instances):
     monkeypatch.setenv(settings.SUB_GROUP, "32")
     assert mk.backend_for(device).target(device).lanes == 32
     assert_accurate(case(name, (2, 2, 9, 2048), BF16), device)
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.backends("cuda-emulated", "hip-emulated", "gpu")
 @pytest.mark.parametrize(
     "name",
@@ -56,12 +87,13 @@ def test_every_schedule(device, name):
 
 @quick_builds
 @every_workload
-def test_any_shape_strides_and_dtype(device, name):
+@pytest.mark.parametrize("dtype", [FP32, swept(FP16)], ids=str)
+def test_any_shape_and_strides(device, name, dtype):
     rng = random.Random(name)
     for seed in range(12):
         cols = rng.choice([rng.randint(3, 100), 8 * rng.randint(1, 16)])
         shape = (rng.randint(1, 3), rng.randint(1, 4), rng.randint(2, 20), cols)
-        drawn = case(name, shape, rng.choice([FP16, FP32]))
+        drawn = case(name, shape, dtype)
         make = drawn.maker(device, seed)
         inputs = {key: relayout(t, rng) for key, t in drawn.workload.inputs(make).items()}
         grads = [relayout(make.normal(y.shape, y.dtype), rng) for y in drawn.forward(inputs)]
@@ -114,6 +146,7 @@ def test_empty_tensors(name, shape, backend_name):
         assert torch.equal(tensor.grad, torch.zeros_like(tensor))
 
 
+@on_64_lanes
 @pytest.mark.backends("cuda-emulated", "hip-emulated", "sycl-cpu", "gpu")
 @pytest.mark.parametrize("name", ["causal_softmax", "layer_norm", "bias_gelu"])
 def test_more_blocks_than_one_launch_holds(device, name, monkeypatch, fresh_instances):
@@ -123,6 +156,7 @@ def test_more_blocks_than_one_launch_holds(device, name, monkeypatch, fresh_inst
     assert_accurate(case(name, (2, 3, 37, 37), FP32), device)
 
 
+@on_every_vendor
 @pytest.mark.backends("cuda-emulated", "hip-emulated", "sycl-cpu")
 @pytest.mark.parametrize("name", ["causal_softmax", "layer_norm", "cross_entropy", "rotary"])
 def test_rows_more_than_32_bits_apart(device, name):

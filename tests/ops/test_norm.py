@@ -1,9 +1,17 @@
-import itertools
-
 import pytest
 import torch
 import torch.nn.functional as F
-from op_checks import BF16, FP16, FP32, assert_accurate, assert_rounds_to, case, quick_builds
+from op_checks import (
+    BF16,
+    FP16,
+    FP32,
+    assert_accurate,
+    assert_rounds_to,
+    case,
+    on_64_lanes,
+    quick_builds,
+    swept,
+)
 
 import megatron_kernels as mk
 
@@ -12,6 +20,7 @@ def affine(cols, device):
     return [fill(cols, device=device, requires_grad=True) for fill in (torch.ones, torch.zeros)]
 
 
+@on_64_lanes
 @pytest.mark.parametrize("cols", [64, 128, 256, 512])
 def test_the_whole_wave_is_reduced(device, cols):
     x = torch.zeros(65, cols, device=device)
@@ -37,8 +46,12 @@ def test_a_large_constant_row_is_zero(device, dtype, cols):
 
 
 @quick_builds
-@pytest.mark.parametrize(("x", "weight"), list(itertools.product([BF16, FP16, FP32], repeat=2)))
-@pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])
+@pytest.mark.parametrize(
+    ("x", "weight"),
+    [(BF16, FP32), (FP32, BF16), (FP16, BF16), *map(swept, [BF16, FP16, FP32], [FP16, FP32, FP16])],
+    ids=str,
+)
+@pytest.mark.parametrize("name", ["layer_norm", swept("rms_norm")])
 def test_mixed_dtypes(device, name, x, weight):
     mixed = case(name, (1, 2, 5, 64), (x, weight, x))
     assert_accurate(mixed, device)

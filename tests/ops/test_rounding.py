@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from op_checks import on_64_lanes
 
 import megatron_kernels as mk
 
@@ -10,6 +11,7 @@ LARGEST = [0x7F7F7FFF, 0x7F7F8000, 0x7F800000]
 NANS = [0x7FC00000, 0x7FFFFFFF, 0x7FFF8000, 0x7F800001]  # a carry would make zero or infinity
 
 
+@on_64_lanes
 @pytest.mark.parametrize("cols", [256, 255])
 def test_ties_overflows_and_every_nan(device, cols):
     bits = torch.tensor(TIES + LARGEST + NANS, dtype=torch.int32).view(torch.float32)

@@ -3,7 +3,16 @@ import random
 
 import pytest
 import torch
-from op_checks import BF16, FP16, FP32, assert_accurate, assert_rounds_to, case, quick_builds
+from op_checks import (
+    BF16,
+    FP16,
+    FP32,
+    assert_accurate,
+    assert_rounds_to,
+    case,
+    on_64_lanes,
+    quick_builds,
+)
 
 import megatron_kernels as mk
 
@@ -46,6 +55,7 @@ def test_the_diagonal_crosses_every_warp(device, name, size):
     assert_accurate(case(name, (1, 1, size, size), BF16), device)
 
 
+@on_64_lanes
 @quick_builds
 @pytest.mark.parametrize("name", ["causal_softmax", "causal_softmax_dropout"])
 @pytest.mark.parametrize("keys", [504, 1016])

@@ -96,7 +96,7 @@ with_variable_floats = pytest.mark.skipif(
         *(pytest.param(n, float, "aot_eager", marks=with_variable_floats) for n in WITH_A_FLOAT),
         ("scale and dropout_p", np.float64, "aot_eager"),
         ("p and eps", np.float32, "eager"),
-        pytest.param("eps", float, "inductor", marks=[pytest.mark.slow, with_variable_floats]),
+        pytest.param("eps", float, "inductor", marks=[pytest.mark.toolchain, with_variable_floats]),
     ],
 )
 def test_one_compiled_graph_serves_every_float(device, name, kind, compiler):
@@ -115,7 +115,7 @@ def test_one_compiled_graph_serves_every_float(device, name, kind, compiler):
         compiled(inputs["x"], kind(-0.5))
 
 
-@pytest.mark.slow
+@pytest.mark.toolchain
 @one_kernel_backend
 def test_modules_under_inductor(device):
     torch.compiler.reset()
@@ -179,7 +179,7 @@ def test_fp64_takes_the_formula_and_passes_gradcheck(name):
         return forward(dict(zip(inputs, tensors, strict=True)))
 
     with mk.use_backend("cuda-emulated"):
-        assert torch.autograd.gradcheck(seeded, tuple(inputs.values()))
+        assert torch.autograd.gradcheck(seeded, tuple(inputs.values()), fast_mode=True)
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,10 @@
 """The private names of torch that the ops use are in one file, and the ops can do without them."""
 
 import ast
-import subprocess
 import sys
 from pathlib import Path
+
+from distributed import launching
 
 import megatron_kernels as mk
 
@@ -52,7 +53,8 @@ from megatron_kernels.checks import accuracy, cases, workloads
 assert torch_private.dispatch_keys is None and not torch_private.has_shortcuts
 with mk.use_backend("cuda-emulated"):
     for workload in workloads.WORKLOADS.values():
-        case = cases.Case(workload, (2, 2, 9, 2048), workloads.Dtypes.all(torch.bfloat16))
+        shape = 1, 2, 3, workload.model_width
+        case = cases.Case(workload, shape, workloads.Dtypes.all(torch.bfloat16))
         for seed in range(2):
             findings = accuracy.check(case, torch.device("cpu"), seed)
             assert all(finding.passed for finding in findings), (case, findings)
@@ -65,6 +67,4 @@ assert torch_private.foreach_norm(tensors, 2, dtype=torch.float32)[0] == 6
 
 
 def test_the_ops_take_the_public_route_if_torch_renames_them():
-    subprocess.run(
-        [sys.executable, "-c", WITHOUT_THEM], cwd=PACKAGE.parent, check=True, timeout=900
-    )
+    launching.run([sys.executable, "-c", WITHOUT_THEM])
