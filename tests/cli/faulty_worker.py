@@ -21,8 +21,9 @@ def main(faults, hanging, *arguments):
             os.write(2, f"fault on {socket.gethostname()} in {Path.home()}/a.so\n".encode())
             ctypes.string_at(0)
         elif fault == "hang":
-            hanging.touch()
-            time.sleep(600)
+            for _ in range(600):  # the first jump may come before the supervisor starts to wait
+                hanging.touch()
+                time.sleep(1)
         elif fault == "sticky":
             worker.Runner.device_works = lambda _: False
             kernel.Instance.run = None

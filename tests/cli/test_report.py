@@ -4,6 +4,7 @@ import fcntl
 import functools
 import getpass
 import json
+import multiprocessing
 import os
 import re
 import socket
@@ -42,6 +43,9 @@ def faults(tmp_path, monkeypatch):
 
         target = functools.partial(faulty_worker.main, by_label, hanging)
         monkeypatch.setattr(worker, "main", target)
+        forking = multiprocessing.get_context("forkserver")  # so that torch is imported once
+        forking.set_forkserver_preload(["torch"])
+        monkeypatch.setattr(multiprocessing, "get_context", lambda _: forking)
         monkeypatch.setattr(supervisor, "time", SimpleNamespace(monotonic=monotonic))
 
     return plant

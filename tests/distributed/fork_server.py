@@ -24,7 +24,7 @@ _PRELOADED = (  # what torch's optimizers and megatron-core would import
     "torch._inductor.compile_fx",
     "torch.distributed._tensor",
 )
-_READ_AT_START = ("PYTHON", "PYTORCH_", "TORCH_LOGS", "LD_", "OMP_")
+_READ_AT_START = ("PYTHON", "TORCH_LOGS", "LD_", "OMP_")
 _READ_BY_US = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
 
 
