@@ -45,7 +45,7 @@ processes=$((processes < 1 ? 1 : processes > 8 ? 8 : processes))
 run_step() {
   case $1 in
     pytest)
-      local status=0 tests=(python -m pytest tests/ops --backend gpu -q)
+      local status=0 tests=(python -m pytest tests/ops --backend gpu --sweeps -q)
       MAX_JOBS=2 "${tests[@]}" -n "$processes" -k 'not huge' || status=1
       "${tests[@]}" -k huge && return $status # each of these takes most of a GPU's memory
       ;;

@@ -9,13 +9,12 @@ cd "$(dirname "$0")/.."
 venv=$(mktemp -d)
 trap 'rm -rf "$venv"' EXIT
 "${PYTHON:-python3}" -m venv "$venv"
-"$venv/bin/python" -m pip install --quiet --no-cache-dir "${1:?name a torch, as for pip}" \
+"$venv/bin/python" -m pip install --quiet --no-cache-dir --no-compile "${1:?name a torch, as for pip}" \
   matplotlib ninja numpy pytest pytest-xdist tabulate tqdm
 "$venv/bin/python" -c 'import torch; print("torch", torch.__version__)'
 
-# CI=true would add the slow tests.
-env -u CI "$venv/bin/python" -m pytest -n auto -q -p no:cacheprovider \
-  -k 'not hip-emulated' \
+# Without bytecode, each process would compile torch anew.
+env -u PYTHONDONTWRITEBYTECODE "$venv/bin/python" -m pytest -n auto -q -p no:cacheprovider \
   tests/ops/test_{torch_integration,torch_private,replay,nn,dropout}.py \
   tests/attention tests/forks/test_{seams,apex,fixes,checkpoint_fixes}.py \
   tests/forks/test_startup_check.py::test_sound_kernels_pass \

@@ -6,9 +6,9 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-(($#)) || set -- -k "fuzzed or odd_width or length_cap or width_cap or broadcasts or packed_qkv"
+chosen="fuzzed or odd_width or length_cap or width_cap or broadcasts or packed_qkv"
 cxx=${CXX:-g++}
 # ASan must be loaded first, and finds the C++ runtime's functions only if that is loaded too.
 LD_PRELOAD="$($cxx -print-file-name=libasan.so) $($cxx -print-file-name=libstdc++.so)" \
   ASAN_OPTIONS=detect_leaks=0 MEGATRON_KERNELS_SANITIZE=1 \
-  exec python -m pytest tests/ops --backend cuda-emulated --capture=sys -q -n auto "$@"
+  exec python -m pytest tests/ops --backend cuda-emulated --capture=sys -q -n auto -k "$chosen" "$@"

@@ -4,6 +4,8 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "0 3 * * 0"
 
 permissions:
   contents: read
@@ -13,7 +15,7 @@ jobs:
     runs-on: ubuntu-latest
     # tools/install_toolchains.sh takes its HIP compiler from Debian's apt.
     container: python:3.11-bookworm
-    timeout-minutes: 120
+    timeout-minutes: 180
     steps:
       - uses: actions/checkout@v4
       - uses: mamba-org/setup-micromamba@v2
@@ -21,4 +23,4 @@ jobs:
           init-shell: none
           micromamba-binary-path: /usr/local/bin/micromamba
       - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
-      - run: .ci/run
+      - run: .ci/run ${{ github.event_name == 'schedule' && '--sweeps' || '' }}

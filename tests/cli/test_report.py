@@ -29,7 +29,15 @@ def saved(folder):
 
 
 @pytest.fixture
-def faults(tmp_path, monkeypatch):
+def forked_workers(monkeypatch):
+    """Workers then share one import of torch, but miss any change to the environment."""
+    forking = multiprocessing.get_context("forkserver")
+    forking.set_forkserver_preload(["torch"])
+    monkeypatch.setattr(multiprocessing, "get_context", lambda _: forking)
+
+
+@pytest.fixture
+def faults(tmp_path, monkeypatch, forked_workers):
     """Plants faults. Once a kernel hangs, the supervisor's clock jumps by `wait` seconds."""
 
     def plant(by_label, wait):
@@ -43,15 +51,12 @@ def faults(tmp_path, monkeypatch):
 
         target = functools.partial(faulty_worker.main, by_label, hanging)
         monkeypatch.setattr(worker, "main", target)
-        forking = multiprocessing.get_context("forkserver")  # so that torch is imported once
-        forking.set_forkserver_preload(["torch"])
-        monkeypatch.setattr(multiprocessing, "get_context", lambda _: forking)
         monkeypatch.setattr(supervisor, "time", SimpleNamespace(monotonic=monotonic))
 
     return plant
 
 
-def test_a_killed_report_goes_on_where_it_stopped(tmp_path, capsys):
+def test_a_killed_report_goes_on_where_it_stopped(tmp_path, capsys, forked_workers):
     out = tmp_path / "it's $here"
     command = [sys.executable, "-m", "megatron_kernels", *REPORT, out]
     with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=Path(__file__).parents[2]) as first:

@@ -34,7 +34,8 @@ def can_start(command, env):
         return {name: variables[name] for name in found if name not in _READ_BY_US}
 
     is_python = command[0] == sys.executable and command[1].endswith(("-m", "-c", ".py"))
-    return is_python and fixed(env) == fixed(_server()[1])
+    is_launcher = "torch.distributed.run" in command  # whose ranks read its environment in /proc
+    return is_python and not is_launcher and fixed(env) == fixed(_server()[1])
 
 
 @functools.cache

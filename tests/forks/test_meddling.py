@@ -8,6 +8,7 @@ from forks.miniature import Miniature
 from forks.test_argonne import AURORA
 from forks.test_deepspeedai import LLAMA as REAL_LLAMA
 from forks.test_miniature import BS, DS, LINEAR, LLAMA, POSITIONS, SDPA
+from op_checks import swept
 
 UNTIED = "--untie-embeddings-and-output-weights"
 UNFUSED = "--no-masked-softmax-fusion"  # with it, the fork obeys an edit to its softmax
@@ -34,7 +35,7 @@ def assert_same_steps(ours, theirs):
     [
         (DS, "--attention-dropout=0.2 --hidden-dropout=0.2", ""),
         (DS, f"{LLAMA} --deepspeed {UNTIED}", f"{SDPA} {LINEAR}"),
-        (DS, "--deepspeed --swiglu --use-rotary-position-embeddings", SDPA),
+        swept(DS, "--deepspeed --swiglu --use-rotary-position-embeddings", SDPA),
         (BS, f"--deepspeed {POSITIONS}=alibi --attention-dropout=0.2", ""),
         (BS, f"{POSITIONS}=rotary --glu-activation=geglu", f"{SDPA} {LINEAR}"),
     ],
