@@ -8,6 +8,8 @@ from types import ModuleType
 from typing import Any
 
 from megatron_kernels.megatron import patching
+from megatron_kernels.megatron.legacy.head import GPT
+from megatron_kernels.megatron.legacy.layer import current_job
 from megatron_kernels.megatron.patching import Patch, Plan, StandIn
 
 
@@ -52,19 +54,15 @@ def _plan_given_mask(plan: Plan, fused_softmax: ModuleType) -> None:
     plan.wrap(softmax, "forward_torch_softmax", forward)
 
 
-def _plan_document_masks(plan: Plan, gpt: ModuleType) -> None:
+def _pass_masks_on(theirs: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     """Has the pipeline model hand a batch's mask from layer to layer, as it does for prefixes."""
-
-    def construct(theirs: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        if gpt.get_args().reset_attention_mask:
-            gpt.get_args().pretrain_causal_attention = False
-        theirs(*args, **kwargs)
-
-    plan.wrap(gpt.GPTModelPipe, "__init__", construct)
+    if (job := current_job()).args.reset_attention_mask:
+        job.args.pretrain_causal_attention = False
+    theirs(*args, **kwargs)
 
 
 PATCHES = (
-    Patch("document-masks", "megatron.model.gpt_model", _plan_document_masks),
+    Patch.wrapping("document-masks", GPT, "GPTModelPipe.__init__", _pass_masks_on),
     StandIn(
         "torch-six",
         "torch._six",

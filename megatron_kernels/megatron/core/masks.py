@@ -13,11 +13,11 @@ from megatron_kernels.attention import masks
 from megatron_kernels.attention.documents import DocumentMask, Documents
 from megatron_kernels.checks.calls import is_capturing
 from megatron_kernels.errors import SettingError
+from megatron_kernels.megatron.core.attention import SOFTMAX
 from megatron_kernels.megatron.fused import softmax
 from megatron_kernels.megatron.patching import Job, Patch, Plan, Session, variant
 
 DOCUMENTS = "document-masks"
-_SOFTMAX = "megatron.core.fusions.fused_softmax"
 _GLOBALS = "megatron.training.global_vars"
 _PACKING = "from Megatron-LM 0.19 on, --dataloader-inter-document-masking"
 # With the second, the script never calls the model's forward.
@@ -35,14 +35,10 @@ def within_window(
     (sq, sk), (before, after) = input.shape[-2:], self.window_size
     after = 0 if softmax.is_causal(self) else after
     reach = [max(sq, sk) if keys < 0 else keys for keys in (before, after)]  # -1 sets no limit
-    far = sys.modules[_SOFTMAX].get_sliding_window_causal_mask(sq, sk, reach)
+    far = sys.modules[SOFTMAX].get_sliding_window_causal_mask(sq, sk, reach)
     return theirs(
         variant(self, window_size=None), input, far if mask is None else mask | far, *args
     )
-
-
-def _plan_window(plan: Plan, module: ModuleType) -> None:
-    plan.wrap(module.FusedScaleMaskSoftmax, "forward_torch_softmax", within_window)
 
 
 def _needs_mask(args: Any = None) -> bool:
@@ -124,7 +120,7 @@ def _plan_engine(plan: Plan, module: ModuleType) -> None:
 
 
 PATCHES = (
-    Patch("softmax-masks", _SOFTMAX, _plan_window),
+    Patch.wrapping(softmax.FIX, SOFTMAX, f"{softmax.CLASS}.forward_torch_softmax", within_window),
     Patch.forwarding(DOCUMENTS, "megatron.training.arguments", "validate_args", _validate),
     Patch(DOCUMENTS, "megatron.core.extensions.transformer_engine", _plan_engine),
     *(

@@ -78,10 +78,6 @@ def _new(session: Session, theirs: Any, cls: type, *args: Any, **kwargs: Any) ->
     return build(session, partial(theirs, cls), *args, **kwargs)
 
 
-def _plan(plan: Plan, module: ModuleType) -> None:
-    plan.forward(module.WrappedTorchNorm, "__new__", _new)
-
-
 def _plan_apexs(plan: Plan, module: ModuleType) -> None:
     plan.expect_known(module, "FusedLayerNorm.forward")
     plan.forward(module.FusedLayerNorm, "forward", norms.forward)
@@ -108,8 +104,12 @@ def _plan_last_norm(plan: Plan, block: ModuleType) -> None:
 _TORCHS = ("megatron.core.transformer.torch_norm", "megatron.core.ops.norm.torch_norm")
 _APEXS = ("megatron.core.fusions.fused_layer_norm", "megatron.core.ops.norm.fused_layer_norm")
 PATCHES = (
-    *(Fusion(norms.NAME, module, _plan) for module in _TORCHS),
+    *(
+        Fusion.forwarding(norms.NAME, module, "WrappedTorchNorm.__new__", _new)
+        for module in _TORCHS
+    ),
     *(Fusion(norms.NAME, module, _plan_apexs) for module in _APEXS),
-    *(Patch("defaults", module, _plan) for module in _TORCHS),  # which need it without kernels too
+    # Megatron-LM's default flags need our norms' options even with `--disable kernels`.
+    *(Patch.forwarding("defaults", module, "WrappedTorchNorm.__new__", _new) for module in _TORCHS),
     Patch("defaults", "megatron.core.transformer.transformer_block", _plan_last_norm),
 )

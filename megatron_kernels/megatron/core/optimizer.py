@@ -9,7 +9,7 @@ import torch
 from megatron_kernels.megatron.environment import apex
 from megatron_kernels.megatron.patching import Fusion, Patch, Plan, Session
 
-NAME = "optimizer"
+NAME, _PACKAGE = "optimizer", "megatron.core.optimizer"
 _TORCHS = (torch.optim.Adam, torch.optim.AdamW)
 _LARGEST = 2**31 - 1  # elements; up to torch 2.8, the fused kernel overruns a larger tensor
 
@@ -144,12 +144,8 @@ def _plan_resume(plan: Plan, module: ModuleType) -> None:
         plan.wrap(optimizer, "_set_main_param_and_optimizer_states", _set_shards)
 
 
-def _plan_adam(plan: Plan, module: ModuleType) -> None:
-    plan.forward(module.MegatronOptimizer, "__init__", _initialize)
-
-
 PATCHES = (
-    Patch("adam-resume", "megatron.core.optimizer.distrib_optimizer", _plan_resume),
-    Fusion(NAME, "megatron.core.optimizer.optimizer", _plan_adam),
+    Patch("adam-resume", f"{_PACKAGE}.distrib_optimizer", _plan_resume),
+    Fusion.forwarding(NAME, f"{_PACKAGE}.optimizer", "MegatronOptimizer.__init__", _initialize),
     Fusion(NAME, "megatron.core.utils", _plan_clipping),
 )

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron_kernels.megatron.core import attention
 from megatron_kernels.megatron.patching import Patch, Plan, contains
 
-_RESIDUAL = "fp32-residual"
+_RESIDUAL, _MODEL = "fp32-residual", "megatron.core.models.common.language_module.language_module"
 
 
 def _add(theirs: Any, x_with_bias: Any, residual: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -43,24 +44,16 @@ def _loss(theirs: Any, self: Any, labels: Tensor, logits: Tensor, *args: Any, **
     return theirs(self, labels, logits, *args, **kwargs)
 
 
-def _plan_loss(plan: Plan, module: ModuleType) -> None:
-    plan.wrap(module.LanguageModule, "compute_language_model_loss", _loss)
-
-
-def _plan_offsets(plan: Plan, module: ModuleType) -> None:
+def _mark_offsets(theirs: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
     """Marks learned softmax offsets as split. The gradient norm would count only one rank's."""
-
-    def build(theirs: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
-        theirs(self, *args, **kwargs)
-        if (offsets := self._parameters.get("softmax_offset")) is not None:
-            vars(offsets).update(tensor_model_parallel=True, partition_dim=0, partition_stride=1)
-
-    plan.wrap(module.DotProductAttention, "__init__", build)
+    theirs(self, *args, **kwargs)
+    if (offsets := self._parameters.get("softmax_offset")) is not None:
+        vars(offsets).update(tensor_model_parallel=True, partition_dim=0, partition_stride=1)
 
 
 PATCHES = (
     Patch(_RESIDUAL, "megatron.core.fusions.fused_bias_dropout", _plan_residual),
     Patch(_RESIDUAL, "megatron.core.transformer.transformer_config", _plan_pipeline),
-    Patch("rank-sums", "megatron.core.models.common.language_module.language_module", _plan_loss),
-    Patch("rank-sums", "megatron.core.transformer.dot_product_attention", _plan_offsets),
+    Patch.wrapping("rank-sums", _MODEL, "LanguageModule.compute_language_model_loss", _loss),
+    Patch.wrapping("rank-sums", attention.MODULE, "DotProductAttention.__init__", _mark_offsets),
 )

@@ -12,7 +12,7 @@ from megatron_kernels.errors import MegatronKernelsError
 from megatron_kernels.megatron import patching
 from megatron_kernels.megatron.patching import Patch, Plan, StandIn, importing
 
-_IPEX = "intel_extension_for_pytorch"
+_IPEX, _LAYER_NORM = "intel_extension_for_pytorch", "megatron.model.fused_layer_norm"
 
 
 def _plan_no_deepspeed(plan: Plan, training: ModuleType) -> None:
@@ -51,10 +51,6 @@ def _keep_input(theirs: Callable[..., None], norm: Any, *args: Any, **kwargs: An
     """Makes LayerNorm save its input. The output cannot give it back where a weight is near 0."""
     theirs(norm, *args, **kwargs)
     norm.mem_efficient_ln = False
-
-
-def _plan_norm_input(plan: Plan, module: ModuleType) -> None:
-    plan.wrap(module.MixedFusedLayerNorm, "__init__", _keep_input)
 
 
 def _name_cross_attention_mask(
@@ -140,7 +136,7 @@ PATCHES = (
     StandIn("ipex", _IPEX, lambda _: {}, _fork_is_importing_ipex),
     Patch("ipex", "megatron.model.rmsnorm", _withdraw_ipex),
     Patch("no-deepspeed", "megatron.training", _plan_no_deepspeed),
-    Patch("norm-input", "megatron.model.fused_layer_norm", _plan_norm_input),
+    Patch.wrapping("norm-input", _LAYER_NORM, "MixedFusedLayerNorm.__init__", _keep_input),
     Patch("t5", "megatron.model.t5_model", _plan_t5),
     Patch("scalar-copies", "megatron.model.transformer", _plan_scalar_copies),
 )

@@ -12,7 +12,7 @@ from megatron_kernels.attention import masks
 from megatron_kernels.attention.masks import Sight
 from megatron_kernels.megatron.patching import Fusion, Patch, Plan, Session, plain
 
-NAME, CLASS = "softmax", "FusedScaleMaskSoftmax"
+NAME, FIX, CLASS = "softmax", "softmax-masks", "FusedScaleMaskSoftmax"
 _APPLY_MASK = "attention_mask_func"
 _MAKE_WINDOW = "get_sliding_window_causal_mask"
 
@@ -110,15 +110,14 @@ def _gate(theirs: Any, softmax: Any, mask: Any, *sizes: Any, **named: Any) -> An
     return is_available
 
 
-def _plan_gate(plan: Plan, module: ModuleType) -> None:
-    plan.wrap(getattr(module, CLASS), "is_kernel_available", _gate)
-
-
 def fusions(module: str, utilities: str) -> list[Patch]:
     """Returns the patches of the class in `module`, whose masks `utilities` builds and applies.
 
     There are two fusions, so that `is_fused` turns the fork's kernel off even if the formula is
     edited. The fix is for when they are left out.
     """
-    plans = _plan, partial(expect_known_formula, utilities)
-    return [Patch("softmax-masks", module, _plan_gate), *(Fusion(NAME, module, p) for p in plans)]
+    return [
+        Patch.wrapping(FIX, module, f"{CLASS}.is_kernel_available", _gate),
+        Fusion(NAME, module, _plan),
+        Fusion(NAME, module, partial(expect_known_formula, utilities)),
+    ]

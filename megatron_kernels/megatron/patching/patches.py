@@ -27,13 +27,13 @@ class Patch:
 
     @classmethod
     def wrapping(cls, name: str, module: str, function: str, wrapper: Function) -> "Patch":
-        """Returns a patch that only wraps a function, and so has nothing to check."""
-        return cls(name, module, lambda plan, found: plan.wrap(found, function, wrapper))
+        """Returns a patch that only wraps a function or a "Class.method", and checks nothing."""
+        return cls(name, module, lambda plan, home: plan.wrap(*_locate(home, function), wrapper))
 
     @classmethod
     def forwarding(cls, name: str, module: str, function: str, forward: Function) -> "Patch":
         """Like `wrapping`, but the session is the first argument of `forward`."""
-        return cls(name, module, lambda plan, found: plan.forward(found, function, forward))
+        return cls(name, module, lambda plan, home: plan.forward(*_locate(home, function), forward))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -168,6 +168,11 @@ def loader_for(
 def wrap(owner: object, attribute: str, wrapper: Function) -> None:
     """From now on, calls `wrapper(original, ...)` in place of a function. This is no patch."""
     setattr(owner, attribute, _wrapped(getattr(owner, attribute), wrapper))
+
+
+def _locate(module: ModuleType, path: str) -> tuple[object, str]:
+    cls, _, name = path.rpartition(".")
+    return getattr(module, cls) if cls else module, name
 
 
 def _wrapped(original: Function, wrapper: Function) -> Function:
