@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 from megatron_kernels.megatron import patching
 from megatron_kernels.megatron.legacy.head import GPT
@@ -28,14 +29,10 @@ def _plan_single_config(plan: Plan, training: ModuleType) -> None:
 
     def initialize(original: Callable[..., Any], *positional: Any, **keywords: Any) -> Any:
         args = keywords.get("args")
-        path = getattr(args, "deepspeed_config", None)
-        if args is None or path is None or keywords.get("config") is None:
+        if getattr(args, "deepspeed_config", None) is None or keywords.get("config") is None:
             return original(*positional, **keywords)
-        args.deepspeed_config = None
-        try:
+        with mock.patch.object(args, "deepspeed_config", None):
             return original(*positional, **keywords)
-        finally:
-            args.deepspeed_config = path
 
     plan.wrap(training.deepspeed, "initialize", initialize)
 

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from types import ModuleType, SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -42,12 +43,9 @@ def _find(args: Namespace) -> Saved | None:
     scratch = Namespace(**vars(args) | {"load": folder, "exit_on_missing_checkpoint": False})
     no_local_one = {"local_checkpoint_manager": SimpleNamespace(find_latest=lambda: -1)}
     if args.ckpt_format == "torch" and not args.auto_detect_ckpt_format:
-        torch.load = partial(load, mmap=True)  # or every rank would read the first one's weights
-    try:
-        with contextlib.redirect_stdout(io.StringIO()):
-            found = checkpointing.load_args_from_checkpoint(scratch, "load", no_local_one)
-    finally:
-        torch.load = load
+        load = partial(load, mmap=True)  # or every rank would read the first one's weights
+    with mock.patch.object(torch, "load", load), contextlib.redirect_stdout(io.StringIO()):
+        found = checkpointing.load_args_from_checkpoint(scratch, "load", no_local_one)
     if isinstance(found, tuple):
         return Saved(folder, found[1])
     if not checkpointing.checkpoint_exists(folder):

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -104,7 +105,7 @@ def _plan(plan: Plan, transformer: ModuleType) -> None:
     if not all(hasattr(transformer, name) for name in classes):
         return
     plan.expect_known(transformer, *classes)
-    ours: dict[str, object] = dict.fromkeys(_FUNCTIONS.values(), True)
+    ours: dict[str, Any] = dict.fromkeys(_FUNCTIONS.values(), True)
     ours["FlashAttentionBuilder"] = _Builder
     for name, cls in classes.items():
         plan.session.originals.vouch_for(cls)
@@ -115,12 +116,8 @@ def _plan(plan: Plan, transformer: ModuleType) -> None:
     ) -> None:
         if not (_needs_ours(Job(transformer.get_args())) and session.holds(NAME)):
             return original(*args, **kwargs)
-        theirs = {name: getattr(transformer, name) for name in ours}
-        vars(transformer).update(ours)
-        try:
+        with mock.patch.multiple(transformer, **ours):
             original(*args, **kwargs)
-        finally:
-            vars(transformer).update(theirs)
 
     plan.forward(transformer.ParallelAttention, "__init__", construct)
 

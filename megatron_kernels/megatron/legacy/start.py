@@ -4,6 +4,7 @@ import builtins
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 from megatron_kernels.megatron.environment import launch
 from megatron_kernels.megatron.patching import Patch, Plan, Session
@@ -21,19 +22,12 @@ def _plan_no_limits(plan: Plan, initialize: ModuleType) -> None:
     """Keeps the fork from warning or exiting over shape limits that our softmax does not have."""
 
     def compile_dependencies(session: Session, original: Callable[[], None]) -> None:
-        args = vars(initialize.get_args())
-        if not (
-            session.holds("sdpa") or (session.holds("softmax") and args["masked_softmax_fusion"])
-        ):
+        args = initialize.get_args()
+        if not (session.holds("sdpa") or (session.holds("softmax") and args.masked_softmax_fusion)):
             return original()
-        aborts = {_ABORT: args[_ABORT]} if _ABORT in args else {}
-        args.update(dict.fromkeys(aborts, False))
-        vars(initialize)["print"] = _print_unless_obsolete
-        try:
+        no_exit = mock.patch.object(args, _ABORT, False, create=True)
+        with no_exit, mock.patch.object(initialize, "print", _print_unless_obsolete):
             original()
-        finally:
-            del vars(initialize)["print"]
-            args.update(aborts)
 
     plan.forward(initialize, "_compile_dependencies", compile_dependencies)
 

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 from megatron_kernels.errors import SettingError
 from megatron_kernels.megatron import patching
@@ -17,8 +18,7 @@ class _Parsed(BaseException):
 
 def on_parsing(finder: importing.Finder, act: Callable[[argparse.Namespace], None]) -> None:
     """Has `act` called on the arguments of any Megatron that is imported through `finder`."""
-    parser: Any = argparse.ArgumentParser
-    parse_known = parser.parse_known_args
+    parse_known = argparse.ArgumentParser.parse_known_args
 
     def parse_and_act(*args: Any, **kwargs: Any) -> Any:
         parsed, rest = parse_known(*args, **kwargs)
@@ -26,11 +26,8 @@ def on_parsing(finder: importing.Finder, act: Callable[[argparse.Namespace], Non
         return parsed, rest
 
     def parse_args(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        parser.parse_known_args = parse_and_act
-        try:
+        with mock.patch.object(argparse.ArgumentParser, "parse_known_args", parse_and_act):
             return original(*args, **kwargs)
-        finally:
-            parser.parse_known_args = parse_known
 
     for name in ("megatron.arguments", "megatron.training.arguments"):
         finder.after_import[name] = lambda module: patching.wrap(module, "parse_args", parse_args)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import zip_longest
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -19,9 +20,8 @@ import megatron_kernels as mk
 from megatron_kernels.attention import choice, kernels, masks
 
 Op = Callable[..., Any]
-Probe = tuple[
-    float, Callable[[], Tensor]
-]  # a call's rate, and a way to get its mask times its scale
+# A call's dropout rate, and a function that returns its mask times its scale.
+Probe = tuple[float, Callable[[], Tensor]]
 
 
 class Drop(NamedTuple):
@@ -124,8 +124,8 @@ def watched(device: torch.device, dtype: torch.dtype) -> Iterator[list[Drop]]:
 
     with contextlib.ExitStack() as restore:
         for (owner, name), probe in _PROBES.items():
-            restore.callback(setattr, owner, name, op := getattr(owner, name))
-            setattr(owner, name, partial(watch, op, probe))
+            watching = partial(watch, getattr(owner, name), probe)
+            restore.enter_context(mock.patch.object(owner, name, watching))
         yield drops
 
 

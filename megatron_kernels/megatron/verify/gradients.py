@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -35,12 +36,10 @@ def collected(parameters: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
         if gradient is not None:
             sums[name] = sample(gradient) + sums.get(name, 0)
 
-    hooks = [p.register_hook(partial(add, name)) for name, p in parameters.items()]
-    try:
+    with contextlib.ExitStack() as hooks:
+        for name, parameter in parameters.items():
+            hooks.enter_context(parameter.register_hook(partial(add, name)))
         yield sums
-    finally:
-        for hook in hooks:
-            hook.remove()
     sums.update({name: gradient.cpu() for name, gradient in sums.items()})
 
 
@@ -61,11 +60,8 @@ def given_to(optimizer: Any, parameters: Mapping[str, Tensor]) -> Iterator[dict[
                 samples[name] = sample(own).cpu()
         return step(*args, **kwargs)
 
-    optimizer.step = sample_and_step
-    try:
+    with mock.patch.object(optimizer, "step", sample_and_step):
         yield samples
-    finally:
-        del optimizer.step
 
 
 class Gap(NamedTuple):
