@@ -98,9 +98,10 @@ class _Judge:
         disabled = self._options.disabled | {*without, STARTUP_CHECK}  # it would end the run
         changes: Any = {"disabled": disabled, "enabled": self._options.enabled - disabled}
         self.session = megatron.start(dataclasses.replace(self._options, **changes))
-        job = self.session, self._start, 1 if like else self._steps, self._sandbox, self._routing
+        steps, is_fused = 1 if like else self._steps, without is not _UNFUSED
+        run = training.Run(self.session, steps, self._sandbox, self._routing, is_fused, like)
         with failures.ending_together(f"run {self._runs}", Exception, NOT_COMPARED):
-            return training.train(*job, fused=without is not _UNFUSED, in_fp32_like=like)
+            return run.train(self._start)
 
     def find_references(self, fused: Training, in_fp32: bool) -> None:
         try:

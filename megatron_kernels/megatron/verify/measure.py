@@ -23,18 +23,15 @@ class Meter:
         self._gpu = None if self.device.type == "cpu" else getattr(torch, self.device.type)
 
     def time(self, step: Callable[[], Any]) -> Any:
-        self._synchronize()
+        synchronize = (self._gpu or torch.cpu).synchronize
+        synchronize()
         if self._gpu and len(self.times_ms) == self._warm_up:
             self._gpu.reset_peak_memory_stats()
         start = time.perf_counter()
         outcome = step()
-        self._synchronize()
+        synchronize()
         self.times_ms.append(1e3 * (time.perf_counter() - start))
         return outcome
-
-    def _synchronize(self) -> None:
-        if self._gpu:
-            self._gpu.synchronize()
 
     @property
     def step_ms(self) -> float:

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -52,49 +53,6 @@ class Training:
 
 class _Enough(BaseException):
     """Ends the script. Not an Exception, which the script might catch."""
-
-
-def train(
-    session: Session,
-    start: Callable[[], object],
-    steps: int,
-    sandbox: Sandbox,
-    routing: Routing,
-    *,
-    fused: bool,
-    in_fp32_like: Training | None = None,
-) -> Training:
-    """Runs the script through `start` for some steps, and returns what this rank saw.
-
-    `in_fp32_like` is a run whose weights and batch this one takes.
-    """
-    watcher = _Watcher(session, steps, sandbox, routing, fused, in_fp32_like)
-    examine = choice.examine
-    # The script's own imports set the moment: it may prepare the process before them.
-    finder = importing.Finder(is_last=True)
-    arguments.on_parsing(finder, partial(sandbox.change, fused=fused, in_fp32=bool(in_fp32_like)))
-    for name in ("megatron.training", "megatron.training.training"):
-        finder.after_import[name] = watcher.edit_steps
-    # Without dropout, torch could pick another kernel than training will use.
-    vars(choice)["examine"] = lambda it: examine(it._replace(rate=sandbox.attention_dropout))
-    try:
-        with finder:
-            start()
-    except _Enough:
-        pass
-    except SystemExit as stop:
-        if stop.code:
-            raise
-    finally:
-        choice.examine = examine
-        while watcher.model:
-            _release(watcher.model.pop())
-    if not watcher.seen.losses:
-        raise MegatronKernelsError(
-            "the script ended without a training step. It must train through "
-            "megatron.training.pretrain, and with --load, have steps left to take"
-        )
-    return watcher.seen
 
 
 def _release(model: Any) -> None:
@@ -152,39 +110,66 @@ def _is_python_under(roots: set[Path], name: str, module: ModuleType | None) -> 
     return file.suffix == ".py" and (package == "megatron" or any(map(file.is_relative_to, places)))
 
 
-class _Watcher:
-    def __init__(
-        self,
-        session: Session,
-        steps: int,
-        sandbox: Sandbox,
-        routing: Routing,
-        fused: bool,
-        like: Training | None,
-    ) -> None:
-        self._session, self.seen = session, Training()
-        self.model: list[Any] = []
-        self._steps, self._sandbox, self._fused, self._like = steps, sandbox, fused, like
-        self._routing = routing
-        self._meter: measure.Meter | None = None
-        self._start: dict[str, Tensor] = {}  # a digest of each parameter
+@dataclasses.dataclass
+class Run:
+    """One run of the user's script, of which `steps` steps are watched."""
 
-    def edit_steps(self, training: ModuleType) -> None:
+    session: Session
+    steps: int
+    sandbox: Sandbox
+    routing: Routing
+    fused: bool
+    like: Training | None  # an earlier run, whose weights and batch this one takes, in fp32
+
+    def train(self, start: Callable[[], object]) -> Training:
+        """Runs the script through `start`, and returns what this rank saw."""
+        self.seen, examine = Training(), choice.examine
+        self.model: list[Any] = []
+        # The script's own imports set the moment: it may prepare the process before them.
+        finder = importing.Finder(is_last=True)
+        change = partial(self.sandbox.change, fused=self.fused, in_fp32=bool(self.like))
+        arguments.on_parsing(finder, change)
+        for name in ("megatron.training", "megatron.training.training"):
+            finder.after_import[name] = self._edit_steps
+
+        def examine_with_dropout(problem: Any) -> Any:
+            """Without dropout, torch could pick another kernel than training will use."""
+            return examine(problem._replace(rate=self.sandbox.attention_dropout))
+
+        try:
+            with finder, mock.patch.object(choice, "examine", examine_with_dropout):
+                start()
+        except _Enough:
+            pass
+        except SystemExit as stop:
+            if stop.code:
+                raise
+        finally:
+            while self.model:
+                _release(self.model.pop())
+        if not self.seen.losses:
+            raise MegatronKernelsError(
+                "the script ended without a training step. It must train through "
+                "megatron.training.pretrain, and with --load, have steps left to take"
+            )
+        return self.seen
+
+    def _edit_steps(self, training: ModuleType) -> None:
         if hasattr(training, "__path__"):  # Megatron-LM has a package of this name
             return
         self._training = training
 
         def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             result = original(*args, **kwargs)
-            self._sandbox.move_index_cache(training.get_args())
+            self.sandbox.move_index_cache(training.get_args())
             self.seen.dtype = training.get_args().params_dtype
-            if self._like and forks.fork_on_path():  # their 16-bit checkpoints need not load here
+            if self.like and forks.fork_on_path():  # their 16-bit checkpoints need not load here
                 training.get_args().load = None
             return result
 
         def set_up(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             result, given = original(*args, **kwargs), vars(training.get_args())
-            given.update(self._like.progress if self._like else {})
+            given.update(self.like.progress if self.like else {})
             self.seen.progress = {name: given[name] for name in _PROGRESS if name in given}
             return result
 
@@ -195,14 +180,15 @@ class _Watcher:
 
     def _step(self, train_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         seen, launched = self.seen, ops.launch_counts.total()
-        rates = self._sandbox.attention_dropout, self._sandbox.hidden_dropout
+        rates = self.sandbox.attention_dropout, self.sandbox.hidden_dropout
         step = partial(train_step, *args, **kwargs)
-        if self._meter is None:
+        if not seen.losses:
             self._meter, self.model = measure.Meter(warm_up=1), list(args[2])
+            self._job = Job(self._training.get_args(), self.model)
             parameters = _parameters(self.model)
             self._share_weights(parameters)
-            self._routing.attach(Job(chunks=self.model).modules)
-            self._start = replicas.digests(parameters)
+            self.routing.attach(self._job.modules)
+            self._start = replicas.digests(parameters)  # to see how far each has moved
             trained = {name: each for name, each in parameters.items() if each.requires_grad}
             collected = gradients.collected(trained)
             if not forks.fork_on_path():
@@ -210,10 +196,8 @@ class _Watcher:
             with collected as seen.gradients:
                 outcome = self._meter.time(step)
             seen.gradient_norm = measure.gradient_norm_of(outcome, self.model[0])
-        elif len(seen.losses) == self._steps:
-            dropout.switch_on(
-                Job(chunks=self.model).modules, *rates, self._session.holds("dropout-add")
-            )
+        elif len(seen.losses) == self.steps:
+            dropout.switch_on(self._job.modules, *rates, self.session.holds("dropout-add"))
             with dropout.watched(self._meter.device, seen.dtype) as seen.drops:
                 step()
             raise _Enough
@@ -224,11 +208,11 @@ class _Watcher:
         seen.step_ms, seen.peak_gib = self._meter.step_ms, self._meter.peak_gib
         seen.device = self._meter.device_name
         seen.backend = backends.backend_for(self._meter.device).name
-        seen.memory_gib, seen.has_dropout = self._meter.memory_gib, any(rates) and not self._like
-        if len(seen.losses) == self._steps:
+        seen.memory_gib, seen.has_dropout = self._meter.memory_gib, any(rates) and not self.like
+        if len(seen.losses) == self.steps:
             # Before any dropout: on a CPU, loading data gives one rank other masks than its peers.
-            job, parameters = Job(self._training.get_args(), self.model), _parameters(self.model)
-            seen.drifted = replicas.drifted(job, self._training.mpu, parameters, self._start)
+            parameters = _parameters(self.model)
+            seen.drifted = replicas.drifted(self._job, self._training.mpu, parameters, self._start)
             if not seen.has_dropout:
                 raise _Enough
         return outcome
@@ -236,9 +220,9 @@ class _Watcher:
     def _share_weights(self, parameters: dict[str, Tensor]) -> None:
         for name, parameter in parameters.items():
             own = getattr(parameter, "ds_tensor", parameter).detach()  # ZeRO-3 keeps a slice
-            if self._like:
-                own.copy_(self._like.weights[name])
-            elif not self._fused:
+            if self.like:
+                own.copy_(self.like.weights[name])
+            elif not self.fused:
                 self.seen.weights[name] = own.to("cpu", copy=True)
             self.seen.weight_sums[name] = float(own.flatten()[:4096].cpu().double().sum())
 
