@@ -41,9 +41,8 @@ def forward(
             options = {"factor": self.softmax_scale, "seeds": seeds, "may_be_edited": is_seen}
             if packed_seq_params is None:
                 return attention.attend(session, self, *terms, **options)
-            return attention.attend(session, self, *_one_row(*terms, packed_seq_params), **options)[
-                :, 0
-            ]
+            row = _one_row(*terms, packed_seq_params)
+            return attention.attend(session, self, *row, **options)[:, 0]
     return theirs(self, *terms, attn_mask_type, attention_bias, packed_seq_params)
 
 

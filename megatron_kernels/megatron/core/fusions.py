@@ -44,14 +44,13 @@ def _plan_geglu(plan: Plan, module: ModuleType) -> None:
     plan.substitute(module, "bias_geglu_impl", _geglu)
 
 
-def _unfused_activation(gated: bool, job: Job) -> str | None:
+def _unfused(gated: bool, job: Job) -> str | None:
     if job.option("swiglu") != gated:
         return None
     no_bias = None if gated or job.option("add_bias_linear") else "--disable-bias-linear"
     others = job.given(*_ENGINES_ACTIVATIONS, "squared_relu", "quick_geglu")
-    return (
-        others or no_bias or job.switched_off("bias_swiglu_fusion" if gated else "bias_gelu_fusion")
-    )
+    switch = "bias_swiglu_fusion" if gated else "bias_gelu_fusion"
+    return others or no_bias or job.switched_off(switch)
 
 
 def dropout_add(
@@ -62,9 +61,7 @@ def dropout_add(
     residual: Tensor,
     prob: float,
 ) -> Tensor:
-    if (
-        x_with_bias[0].dtype != residual.dtype
-    ):  # which of the two the sum has depends on the version
+    if x_with_bias[0].dtype != residual.dtype:  # the sum's dtype then depends on core's version
         session.decline(DROPOUT_ADD, "the residual has another dtype")
     elif session.holds(DROPOUT_ADD):
         return elementwise.dropout_add(training, session, *x_with_bias, residual, prob)
@@ -79,10 +76,8 @@ def plan_dropout_add(plan: Plan, module: ModuleType) -> None:
 
 _IN = "megatron.core.fusions.fused_bias_"
 PATCHES = (
-    Fusion(
-        "bias-gelu", f"{_IN}gelu", elementwise.plan_bias_gelu, partial(_unfused_activation, False)
-    ),
-    Fusion("swiglu", f"{_IN}swiglu", _plan_swiglu, partial(_unfused_activation, True)),
+    Fusion("bias-gelu", f"{_IN}gelu", elementwise.plan_bias_gelu, partial(_unfused, False)),
+    Fusion("swiglu", f"{_IN}swiglu", _plan_swiglu, partial(_unfused, True)),
     Fusion("glu", f"{_IN}geglu", _plan_geglu),
     Fusion(DROPOUT_ADD, f"{_IN}dropout", plan_dropout_add, elementwise.dropout_add_is_off),
     Fusion(DROPOUT_ADD, "megatron.training.initialize", elementwise.plan_forks_warm_up),

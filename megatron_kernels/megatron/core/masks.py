@@ -36,16 +36,14 @@ def within_window(
     after = 0 if softmax.is_causal(self) else after
     reach = [max(sq, sk) if keys < 0 else keys for keys in (before, after)]  # -1 sets no limit
     far = sys.modules[SOFTMAX].get_sliding_window_causal_mask(sq, sk, reach)
-    return theirs(
-        variant(self, window_size=None), input, far if mask is None else mask | far, *args
-    )
+    both = far if mask is None else mask | far
+    return theirs(variant(self, window_size=None), input, both, *args)
 
 
 def _needs_mask(args: Any = None) -> bool:
     job = Job(args or getattr(sys.modules.get(_GLOBALS), "_GLOBAL_ARGS", Namespace()))
-    return job.option("reset_attention_mask") and not job.option(
-        "dataloader_inter_document_masking"
-    )
+    is_packed = job.option("dataloader_inter_document_masking")
+    return job.option("reset_attention_mask") and not is_packed
 
 
 def _validate(session: Session, theirs: Any, args: Any, *rest: Any, **named: Any) -> Any:

@@ -41,11 +41,9 @@ def _plan_distributed_optimizer(plan: Plan, module: ModuleType) -> None:
 
     It accepts torch's only if apex does not import, and our stand-in does import.
     """
-    if vars(module).get("Adam") is not FusedAdam:
-        return
-    if not patching.contains(module, "except", "from torch.optim import Adam"):
-        return
-    plan.set(module, "Adam", (FusedAdam, torch.optim.Adam))
+    has_ours = vars(module).get("Adam") is FusedAdam
+    if has_ours and patching.contains(module, "except", "from torch.optim import Adam"):
+        plan.set(module, "Adam", (FusedAdam, torch.optim.Adam))
 
 
 PATCHES = (

@@ -16,15 +16,12 @@ _IPEX, _LAYER_NORM = "intel_extension_for_pytorch", "megatron.model.fused_layer_
 
 
 def _plan_no_deepspeed(plan: Plan, training: ModuleType) -> None:
-    if not patching.contains(training, "if args.deepspeed: args.deepspeed_config_dict ="):
-        return
-    get_args = training.get_args
+    def get_model(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        vars(training.get_args()).setdefault("deepspeed_config_dict", None)  # the scripts read it
+        return theirs(*args, **kwargs)
 
-    def get_model(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        vars(get_args()).setdefault("deepspeed_config_dict", None)  # the scripts read it regardless
-        return original(*args, **kwargs)
-
-    plan.wrap(training, "get_model", get_model)
+    if patching.contains(training, "if args.deepspeed: args.deepspeed_config_dict ="):
+        plan.wrap(training, "get_model", get_model)
 
 
 class _TorchWithoutScalarCopies(ModuleType):
@@ -42,9 +39,8 @@ class _TorchWithoutScalarCopies(ModuleType):
 
 
 def _plan_scalar_copies(plan: Plan, transformer: ModuleType) -> None:
-    if not patching.contains(transformer.ParallelTransformerLayer, "torch.tensor(0.0, device="):
-        return
-    plan.replace(transformer, "torch", _TorchWithoutScalarCopies("torch"))
+    if patching.contains(transformer.ParallelTransformerLayer, "torch.tensor(0.0, device="):
+        plan.replace(transformer, "torch", _TorchWithoutScalarCopies("torch"))
 
 
 def _keep_input(theirs: Callable[..., None], norm: Any, *args: Any, **kwargs: Any) -> None:

@@ -29,7 +29,7 @@ _EMBEDDING, _OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
 def _initialize(session: Session, theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     result, script = theirs(*args, **kwargs), sys.modules["__main__"]
     given = script.get_args()
-    config = _transformers().AutoConfig.from_pretrained(given.hf_ckpt_dir)
+    config = importlib.import_module("transformers").AutoConfig.from_pretrained(given.hf_ckpt_dir)
     if why := llama_config.obstacle(config, given) or _checkpoint_obstacle(config, given):
         raise MegatronKernelsError(f"{given.hf_ckpt_dir}: {why}")
     if why := _vocabulary_obstacle(config, given, max(script.get_tokenizer().vocab.values())):
@@ -48,10 +48,6 @@ def _initialize(session: Session, theirs: Callable[..., Any], *args: Any, **kwar
     if not is_grouped and session.conventions.get("qkv", own) == "thirds":
         _reorder_qkv(script, given.kv_channels, _NAME in session.options.trusted)
     return result
-
-
-def _transformers() -> Any:
-    return importlib.import_module("transformers")
 
 
 def _checkpoint_obstacle(config: Any, given: Any) -> str | None:
@@ -97,7 +93,7 @@ def _repair(script: Any, given: Any, config: Any) -> None:
 
         The fork's own loader rounds to bf16, and imports a name that transformers has moved.
         """
-        models = _transformers().AutoModelForCausalLM
+        models = sys.modules["transformers"].AutoModelForCausalLM
         if no_init:
             config.tie_word_embeddings = is_tied  # or one matrix would overwrite the other
             return models.from_config(config, torch_dtype=args.params_dtype)
@@ -158,9 +154,8 @@ def _reorder_qkv(script: Any, features: int, is_trusted: bool) -> None:
 
 
 def _plan(plan: Plan, initialize: ModuleType) -> None:
-    if not patching.script_contains("def load_hf_weights(args, no_init)"):
-        return
-    plan.forward(initialize, "initialize_megatron", _initialize)
+    if patching.script_contains("def load_hf_weights(args, no_init)"):
+        plan.forward(initialize, "initialize_megatron", _initialize)
 
 
 PATCHES = (Patch(_NAME, "megatron.initialize", _plan),)

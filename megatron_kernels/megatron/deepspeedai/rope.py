@@ -13,12 +13,10 @@ import torch
 from torch import Tensor
 
 from megatron_kernels.megatron import patching
-from megatron_kernels.megatron.legacy.layer import current_job
+from megatron_kernels.megatron.deepspeedai import rotary
+from megatron_kernels.megatron.legacy.layer import TRANSFORMER, current_job
 from megatron_kernels.megatron.legacy.positions import has_tables
 from megatron_kernels.megatron.patching import Patch, Plan, Session
-
-_TRANSFORMER = "megatron.model.transformer"
-_FROM_ANGLES = "megatron.model.rotary_pos_embedding"
 
 
 def _angles(tables: Any) -> Tensor:
@@ -48,17 +46,15 @@ def _as_without_curriculum(
 
 
 def _plan_curriculum(plan: Plan, transformer: ModuleType) -> None:
-    if not has_tables():
-        return
-    plan.wrap(transformer.ParallelTransformer, "forward", _as_without_curriculum)
+    if has_tables():
+        plan.wrap(transformer.ParallelTransformer, "forward", _as_without_curriculum)
 
 
 def _plan_angles(plan: Plan, transformer: ModuleType) -> None:
-    if not has_tables():
-        return
-    # Tables that an edit has scaled would lose their scale.
-    plan.expect_known(_FROM_ANGLES, "RotaryEmbedding.forward")
-    plan.forward(transformer.ParallelTransformer, "forward", _with_angles)
+    if has_tables():
+        # Tables that an edit has scaled would lose their scale.
+        plan.expect_known(rotary.MODULE, "RotaryEmbedding.forward")
+        plan.forward(transformer.ParallelTransformer, "forward", _with_angles)
 
 
 def _with_angles(session: Session, theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -75,11 +71,11 @@ def _plan_offsets(plan: Plan, transformer: ModuleType) -> None:
     def forward(
         session: Session, theirs: Callable[..., Any], self: Any, x: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        angles = kwargs.get("rotary_pos_emb")
+        angles: Any = kwargs.get("rotary_pos_emb")
         is_split = angles is not None and current_job().args.ds_sequence_parallel_size > 1
         if is_split and session.conventions.get("offsets") == "sequence":
             rank = transformer.parallel_state.get_sequence_parallel_rank()
-            kwargs["rotary_pos_emb"] = kwargs["rotary_pos_emb"].narrow(0, rank * len(x), len(x))
+            kwargs["rotary_pos_emb"] = angles.narrow(0, rank * len(x), len(x))
         return theirs(self, x, *args, **kwargs)
 
     if not has_tables():
@@ -88,7 +84,7 @@ def _plan_offsets(plan: Plan, transformer: ModuleType) -> None:
 
 PATCHES = (
     Patch("rope-pipeline", "megatron.utils", _plan_pipeline),
-    Patch("rope-curriculum", _TRANSFORMER, _plan_curriculum),
-    Patch("rope-angles", _TRANSFORMER, _plan_angles),
-    Patch("rope-offsets", _TRANSFORMER, _plan_offsets),
+    Patch("rope-curriculum", TRANSFORMER, _plan_curriculum),
+    Patch("rope-angles", TRANSFORMER, _plan_angles),
+    Patch("rope-offsets", TRANSFORMER, _plan_offsets),
 )

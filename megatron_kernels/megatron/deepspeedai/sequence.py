@@ -14,7 +14,7 @@ from torch import Tensor
 from megatron_kernels.errors import SettingError
 from megatron_kernels.megatron.fused import norms
 from megatron_kernels.megatron.legacy.layer import TRANSFORMER, current_job
-from megatron_kernels.megatron.patching import Job, Patch, Plan
+from megatron_kernels.megatron.patching import Job, Patch, Plan, is_a
 
 NAME = "sequence-parallel"
 
@@ -38,15 +38,14 @@ def _get_model(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     job = Job(current_job().args, theirs(*args, **kwargs))
     if not _is_on():
         return job.chunks
-    if job.has("MoE", "SwitchMLP"):
+    if any(is_a(module, "MoE", "SwitchMLP") for module in job.modules):
         raise SettingError(
             "with --sequence-parallel, the ranks' copies of the experts' router would each learn "
             "from other tokens, and drift apart. Drop that flag"
         )
     for module in job.modules:
-        is_norm = any(base.__name__ in norms.CLASSES for base in type(module).__mro__)
         for parameter in module.parameters(recurse=False):
-            if is_norm:  # off CUDA, the fork leaves LayerNorm's unmarked
+            if is_a(module, *norms.CLASSES):  # off CUDA, the fork leaves LayerNorm's unmarked
                 parameter.sequence_parallel = True
             # Without DeepSpeed, the fork's optimizer sums those that are marked.
             is_shared = getattr(parameter, "sequence_parallel", False) and parameter.requires_grad

@@ -54,9 +54,8 @@ def _plan_arguments(plan: Plan, global_vars: ModuleType) -> None:
 
 def _plan_unpickling(plan: Plan, indexed_dataset: ModuleType) -> None:
     dataset = indexed_dataset.MMapIndexedDataset
-    if not patching.contains(dataset, "_do_init(state)", "_do_init(self, path, skip_warmup)"):
-        return
-    plan.set(dataset, "__setstate__", lambda self, path: self._do_init(path, True))
+    if patching.contains(dataset, "_do_init(state)", "_do_init(self, path, skip_warmup)"):
+        plan.set(dataset, "__setstate__", lambda self, path: self._do_init(path, True))
 
 
 PATCHES = (

@@ -39,10 +39,8 @@ def _plan(plan: Plan, transformer: ModuleType) -> None:
 
 def _expect_known_class(plan: Plan, cls: type) -> None:
     module, name = cls.__module__, cls.__name__
-    if module.startswith("megatron_kernels.") or (module[:5], name) == (
-        "apex.",
-        "MixedFusedRMSNorm",
-    ):
+    is_apexs_rms_norm = module.startswith("apex.") and name == "MixedFusedRMSNorm"
+    if is_apexs_rms_norm or module.startswith("megatron_kernels."):
         return plan.session.originals.vouch_for(cls)
     code = _CODE.get(module, ("",))
     if code[0].partition(".")[0] != name:

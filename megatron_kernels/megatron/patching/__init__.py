@@ -2,6 +2,6 @@
 
 # ruff: noqa: F401
 from .guards import Mismatch, contains, expect, script_contains
-from .job import Job
+from .job import Job, is_a
 from .patches import Fusion, Patch, Plan, StandIn, variant, wrap
 from .session import Options, Session

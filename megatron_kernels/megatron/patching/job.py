@@ -39,6 +39,7 @@ class Job:
     def modules(self) -> list[Any]:
         return [module for chunk in self.chunks for module in chunk.modules()]
 
-    def has(self, *classes: str) -> bool:
-        """Says whether the model has a module of a class with one of these names."""
-        return any(base.__name__ in classes for m in self.modules for base in type(m).__mro__)
+
+def is_a(module: object, *classes: str) -> bool:
+    """Like `isinstance`, but takes the names of classes, so that none has to be imported."""
+    return any(base.__name__ in classes for base in type(module).__mro__)

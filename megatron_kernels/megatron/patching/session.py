@@ -138,5 +138,12 @@ class Session:
             warnings.warn(f"megatron-kernels: {message}", stacklevel=2)
 
 
+def gather(own: T) -> list[T]:
+    """Returns every rank's value, on every rank. Every rank must call this."""
+    every: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(every, own)
+    return every
+
+
 def is_first_rank() -> bool:
     return dist.get_rank() == 0 if dist.is_initialized() else os.environ.get("RANK", "0") == "0"

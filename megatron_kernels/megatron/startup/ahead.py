@@ -36,12 +36,10 @@ def _widths(job: Job, op: str, target: Target) -> set[int]:
         return set(schedules.widths(target))
     if "softmax" in op:
         longest = max(filter(None, lengths))
-        shorter = [
-            *(w for w in schedules.widths(target) if w < longest),
-            longest - 1,
-            longest // 8 * 8,
-        ]
-        return set(filter(None, lengths + shorter * _changes_length(job)))
+        if _changes_length(job):
+            lengths += [width for width in schedules.widths(target) if width < longest]
+            lengths += [longest - 1, longest // 8 * 8]
+        return set(filter(None, lengths))
     if "cross_entropy" in op:  # a rank's share of the vocabulary is a multiple of the first
         return {job.option("make_vocab_size_divisible_by") or 128, 128}
     features = job.option("kv_channels") or hidden // heads

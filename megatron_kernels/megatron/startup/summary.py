@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
-import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from megatron_kernels import backends
@@ -19,7 +18,7 @@ from megatron_kernels.distributed import devices, failures
 from megatron_kernels.errors import MegatronKernelsError, SettingError
 from megatron_kernels.megatron.environment import transformer_engine
 from megatron_kernels.megatron.patching import Job, Plan, Session, forks
-from megatron_kernels.megatron.patching.session import is_first_rank
+from megatron_kernels.megatron.patching.session import gather, is_first_rank
 from megatron_kernels.megatron.startup import mends
 
 OBSOLETE_WARNING = "constraints for invoking optimized fused softmax"  # of the forks
@@ -33,7 +32,7 @@ def plan(plan: Plan, training: ModuleType) -> None:
         session.steps += 1
         if session.steps == 1:  # in which the kernels are built and checked
             mends.expect_applied(session, job)
-            session.memory = min(_gather(session.memory))
+            session.memory = min(gather(session.memory))
             with failures.ending_together("first step", MegatronKernelsError, status=1):
                 outcome = theirs(*args, **kwargs)
             _after_first_step(session, job)
@@ -73,7 +72,7 @@ def warn_if_unknown(plan: Plan, _: ModuleType) -> None:
 def _after_first_step(session: Session, job: Job) -> None:
     """Prints the summary of all ranks, and stops a job that did not get what it asked for."""
     trials = {str(problem): verdict.obstacle for problem, verdict in session.verdicts.items()}
-    ranks = _gather((list(_facts(session, job)), trials))
+    ranks = gather((list(_facts(session, job)), trials))
     facts = list(dict.fromkeys(line for lines, _ in ranks for line in lines))
     unused = [fusion for fusion in session.fusions if ("fused", fusion.name) not in facts]
     for fusion in unused:
@@ -112,12 +111,6 @@ def _drop_disputed_attention(session: Session, trials: list[dict[str, str | None
     return list(disputes.values())
 
 
-def _gather(own: Any) -> list[Any]:
-    every: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(every, own)
-    return every
-
-
 def _reasons(facts: list[Line], name: str) -> list[str]:
     about = re.compile(rf"{name}: |\S+ runs without [^:]*{name}")
     return [text for label, text in facts if label in ("not used", "left") and about.match(text)]
@@ -131,9 +124,8 @@ def _facts(session: Session, job: Job) -> Iterator[Line]:
     yield from (("fused", name) for name in session.fused)
     others = {*session.refused, *session.fused, *(fusion.name for fusion in session.fusions)}
     yield from (("fixes", name) for name in session.applied - others)
-    yield from (
-        ("attention", v.kernel.lower()) for v in session.verdicts.values() if not v.obstacle
-    )
+    passed = (verdict for verdict in session.verdicts.values() if not verdict.obstacle)
+    yield from (("attention", verdict.kernel.lower()) for verdict in passed)
     yield from (("disabled", name) for name in session.options.disabled)
     yield from (("trusted", name) for name in session.options.trusted)
     for name, why in (*session.refused.items(), *session.declined):

@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,7 +20,7 @@ from megatron_kernels import backends, megatron
 from megatron_kernels.distributed import failures
 from megatron_kernels.errors import MegatronKernelsError
 from megatron_kernels.megatron.patching import Options, Session
-from megatron_kernels.megatron.patching.session import STARTUP_CHECK
+from megatron_kernels.megatron.patching.session import STARTUP_CHECK, gather
 from megatron_kernels.megatron.verify import comparison, dropout, replicas, training
 from megatron_kernels.megatron.verify.arguments import Sandbox
 from megatron_kernels.megatron.verify.comparison import Bounds, Report
@@ -31,7 +31,6 @@ __all__ = ["NOT_COMPARED", "Report", "verify"]
 
 NOT_COMPARED = 3  # the exit status
 
-T = TypeVar("T")
 # As torch words it for CUDA and ROCm, for XPU, and for the host.
 _OUT_OF_MEMORY = re.compile(
     r"MemoryError|out.?of.?(device.|host.)?(memory|resou)|can't alloc", re.I
@@ -126,7 +125,7 @@ class _Judge:
         """Makes the fp32 run. Returns why it cannot serve as the reference, or None if it can."""
         too_large = f"it would not fit in memory. {_SHRINK}"
         # A rank that ran out of memory alone would leave the others waiting.
-        if any(_gather(2 * self._unfused.peak_gib > self._unfused.memory_gib)):
+        if any(gather(2 * self._unfused.peak_gib > self._unfused.memory_gib)):
             return too_large
         try:
             self._truth = self.train(_UNFUSED, like=self._unfused)
@@ -134,17 +133,17 @@ class _Judge:
             raise
         except Exception as error:
             return too_large if _OUT_OF_MEMORY.search(repr(error)) else f"it raised {error!r}"
-        if not all(_gather(comparison.is_same_model(self._unfused, self._truth))):
+        if not all(gather(comparison.is_same_model(self._unfused, self._truth))):
             return "it is far from the unfused run, as where positions are rounded to 16 bits"
         return None
 
     def report(self, fused: Training, without: Sequence[str]) -> Report:
         rank, truth = dist.get_rank(), None if self._truth is self._unfused else self._truth
-        report = comparison.merge(_gather(comparison.compare(fused, self._unfused, rank, truth)))
-        drops = _gather(fused.drops), _gather(self._unfused.drops)
+        report = comparison.merge(gather(comparison.compare(fused, self._unfused, rank, truth)))
+        drops = gather(fused.drops), gather(self._unfused.drops)
         found, notes = report.failures + dropout.failures(*drops), list(self._notes)
         # In 16 bits, a small step may leave a weight as it was. In fp32 it does not.
-        found += replicas.failures(_gather(fused.drifted or (truth.drifted if truth else []))[0])
+        found += replicas.failures(gather(fused.drifted or (truth.drifted if truth else []))[0])
         if not fused.drops and fused.has_dropout:
             notes.append("Dropout was not checked, since the script ended before that step.")
         if self.session.options.trusted and self._truth and not found:
@@ -160,7 +159,7 @@ class _Judge:
             ours = self.train(without, like=self._unfused)
         theirs = dataclasses.replace(truth, losses=truth.losses[:1], weight_sums=ours.weight_sums)
         report = comparison.compare(ours, theirs, 0, bounds=Bounds.of(torch.float32, 2**-16))
-        differs = any(_gather(bool(report.failures)))
+        differs = any(gather(bool(report.failures)))
         return [
             "in fp32, the trusted patches compute another model than your edited code"
         ] * differs
@@ -186,9 +185,3 @@ def _at_fault(suspects: list[str], passes_without: Callable[[list[str]], bool]) 
         last = bisect.bisect_left(prefixes, True, key=passes_without)
         guilty, suspects = [*guilty, suspects[last]], suspects[:last]
     return guilty
-
-
-def _gather(own: T) -> list[T]:
-    every: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(every, own)
-    return every

@@ -48,16 +48,11 @@ def drifted(
     chunk: Any
     for chunk in job.chunks if job.option("overlap_param_gather") else ():
         chunk.start_param_sync(force_sync=True)  # as the next forward pass would
-    own = [
-        (
-            name,
-            _identity(job, mpu, name, parameters[name]),
-            now.tolist(),
-            now.dist(start[name]).item(),
-        )
-        for name, now in digests(parameters).items()
-        if name in start
-    ]
+    own = []
+    for name, now in digests(parameters).items():
+        if name in start:
+            moved = now.dist(start[name]).item()
+            own.append((name, _identity(job, mpu, name, parameters[name]), now.tolist(), moved))
     ranks: Any = [None] * dist.get_world_size() if dist.get_rank() == 0 else None
     dist.gather_object(own, ranks)
     return list(dict.fromkeys(_differing(ranks or ())))
@@ -81,10 +76,8 @@ def _identity(job: Job, mpu: Any, name: str, parameter: Tensor) -> tuple[Any, ..
     )
     part = mpu.get_tensor_model_parallel_rank() if is_split else None
     if "group_name" in marks:  # an expert of DeepSpeed's
-        expert = sys.modules["deepspeed.utils.groups"]._get_expert_parallel_rank(
-            marks["group_name"]
-        )
-        part = expert, mpu.get_tensor_model_parallel_rank()
+        rank_in = sys.modules["deepspeed.utils.groups"]._get_expert_parallel_rank
+        part = rank_in(marks["group_name"]), mpu.get_tensor_model_parallel_rank()
     elif not marks.get("allreduce", True):  # one of megatron-core's
         part = mpu.get_expert_model_parallel_rank(), mpu.get_expert_tensor_parallel_rank()
     if job.option("pipeline_model_parallel_size", 1) > 1:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron_kernels.megatron.patching import is_a
+
 _ROUTERS = ("TopKRouter", "TopKGate")  # megatron-core's and DeepSpeed's
 _CHOOSERS = ((torch, "topk"), (Tensor, "topk"), (torch, "argmax"))
 
@@ -27,7 +29,7 @@ class Routing:
         """Starts a run of the model that has these modules."""
         self._replay = iter(self._choices) if self._choices else None
         for module in modules:
-            if any(base.__name__ in _ROUTERS for base in type(module).__mro__):
+            if is_a(module, *_ROUTERS):
                 module.register_forward_pre_hook(self._enter)
                 module.register_forward_hook(lambda *_: self._restore.close(), always_call=True)
 
