@@ -1,7 +1,6 @@
 """ParallelAttention, with its rotary embedding or its ALiBi."""
 
 import sys
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -13,7 +12,7 @@ from megatron_kernels.attention import alibi
 from megatron_kernels.megatron.fused import attention, softmax
 from megatron_kernels.megatron.fused.attention import DROPOUT, SDPA
 from megatron_kernels.megatron.legacy.layer import SOFTMAX, TRANSFORMER
-from megatron_kernels.megatron.patching import Fusion, Patch, Plan, Session
+from megatron_kernels.megatron.patching import Function, Fusion, Patch, Plan, Session
 
 _EXACT, _APPLY = "fp32-positions", "apply_rotary_pos_emb"
 _ROUNDED = "it computes ALiBi exactly, and these weights were trained with ALiBi in 16 bits"
@@ -21,7 +20,7 @@ _ROUNDED = "it computes ALiBi exactly, and these weights were trained with ALiBi
 
 def _forward(
     session: Session,
-    theirs: Callable[..., Any],
+    theirs: Function,
     self: Any,
     hidden_states: Tensor,
     attention_mask: Any,

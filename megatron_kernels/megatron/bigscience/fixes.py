@@ -2,16 +2,14 @@
 
 import math
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 from unittest import mock
 
-from megatron_kernels.megatron import patching
 from megatron_kernels.megatron.legacy.head import GPT
 from megatron_kernels.megatron.legacy.layer import current_job
-from megatron_kernels.megatron.patching import Patch, Plan, StandIn
+from megatron_kernels.megatron.patching import Function, Patch, Plan, StandIn, contains, variant
 
 
 def _plan_numpy_float(plan: Plan, _: ModuleType) -> None:
@@ -24,15 +22,15 @@ def _plan_numpy_float(plan: Plan, _: ModuleType) -> None:
 
 
 def _plan_single_config(plan: Plan, training: ModuleType) -> None:
-    if not patching.contains(training, "config=config", "args=args"):
+    if not contains(training, "config=config", "args=args"):
         return
 
-    def initialize(original: Callable[..., Any], *positional: Any, **keywords: Any) -> Any:
+    def initialize(theirs: Function, *positional: Any, **keywords: Any) -> Any:
         args = keywords.get("args")
         if getattr(args, "deepspeed_config", None) is None or keywords.get("config") is None:
-            return original(*positional, **keywords)
+            return theirs(*positional, **keywords)
         with mock.patch.object(args, "deepspeed_config", None):
-            return original(*positional, **keywords)
+            return theirs(*positional, **keywords)
 
     plan.wrap(training.deepspeed, "initialize", initialize)
 
@@ -41,17 +39,17 @@ def _plan_given_mask(plan: Plan, fused_softmax: ModuleType) -> None:
     """Lets the unfused softmax take the causal mask that the model passes without DeepSpeed."""
     softmax = fused_softmax.FusedScaleMaskSoftmax
     unfused = getattr(softmax, "forward_torch_softmax", None)
-    if not unfused or not patching.contains(unfused, "AttnMaskType.causal: assert mask is None"):
+    if not unfused or not contains(unfused, "AttnMaskType.causal: assert mask is None"):
         return
 
-    def forward(original: Callable[..., Any], self: Any, input: Any, mask: Any) -> Any:
+    def forward(theirs: Function, self: Any, input: Any, mask: Any) -> Any:
         kind = self.attn_mask_type if mask is None else fused_softmax.AttnMaskType.padding
-        return original(patching.variant(self, attn_mask_type=kind), input, mask)
+        return theirs(variant(self, attn_mask_type=kind), input, mask)
 
     plan.wrap(softmax, "forward_torch_softmax", forward)
 
 
-def _pass_masks_on(theirs: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def _pass_masks_on(theirs: Function, *args: Any, **kwargs: Any) -> None:
     """Has the pipeline model hand a batch's mask from layer to layer, as it does for prefixes."""
     if (job := current_job()).args.reset_attention_mask:
         job.args.pretrain_causal_attention = False

@@ -1,6 +1,5 @@
 """ParallelTransformerLayer and its ParallelMLP."""
 
-from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -11,7 +10,7 @@ import megatron_kernels as mk
 from megatron_kernels.megatron.fused.elementwise import with_row_bias
 from megatron_kernels.megatron.legacy import layer
 from megatron_kernels.megatron.legacy.layer import NAME, TRANSFORMER
-from megatron_kernels.megatron.patching import Fusion, Plan, Session, plain
+from megatron_kernels.megatron.patching import Function, Fusion, Plan, Session, plain
 
 _GLUS = "megatron.model.glu_activations"
 # For each gated activation: the fork's class, its name in `mk.gated_activation`, and its fusion.
@@ -25,7 +24,7 @@ GATES = {
 
 def _forward(
     session: Session,
-    theirs: Callable[..., Any],
+    theirs: Function,
     self: Any,
     hidden_states: Tensor,
     attention_mask: Tensor | None,
@@ -45,7 +44,7 @@ def _forward(
     return layer.block(session, self, hidden_states, attend, self.mlp)
 
 
-def _mlp_forward(session: Session, theirs: Any, self: Any, hidden_states: Tensor) -> Any:
+def _mlp_forward(session: Session, theirs: Function, self: Any, hidden_states: Tensor) -> Any:
     for name, (cls, activation, fusion) in () if self.bias_gelu_fusion else GATES.items():
         if session.originals.has(self.activation_func, _GLUS, name) and session.holds(fusion):
             # Each is checked alone, so that one which a fork has edited leaves the others on.

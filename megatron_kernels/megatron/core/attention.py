@@ -1,7 +1,6 @@
 """The forward of megatron-core's DotProductAttention, through our softmax or sdpa."""
 
 import sys
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -13,7 +12,7 @@ from megatron_kernels.attention.documents import DocumentMask, Documents
 from megatron_kernels.megatron.environment import transformer_engine
 from megatron_kernels.megatron.fused import attention, softmax
 from megatron_kernels.megatron.fused.attention import DROPOUT, SDPA
-from megatron_kernels.megatron.patching import Fusion, Job, Plan, Session
+from megatron_kernels.megatron.patching import Function, Fusion, Job, Plan, Session
 
 MODULE = "megatron.core.transformer.dot_product_attention"
 SOFTMAX, MASKS = "megatron.core.fusions.fused_softmax", "megatron.core.transformer.utils"
@@ -21,7 +20,7 @@ SOFTMAX, MASKS = "megatron.core.fusions.fused_softmax", "megatron.core.transform
 
 def forward(
     session: Session,
-    theirs: Callable[..., Tensor],
+    theirs: Function,
     self: Any,
     query: Tensor,
     key: Tensor,

@@ -1,7 +1,6 @@
 """The elementwise functions that megatron-core calls by name, whatever the spec, on our kernels."""
 
 import sys
-from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -11,7 +10,7 @@ from torch import Tensor
 import megatron_kernels as mk
 from megatron_kernels.megatron.fused import elementwise
 from megatron_kernels.megatron.fused.elementwise import DROPOUT_ADD, INFERENCE, TRAINING
-from megatron_kernels.megatron.patching import Fusion, Job, Plan, Session
+from megatron_kernels.megatron.patching import Function, Fusion, Job, Plan, Session
 
 _ENGINES_ACTIVATIONS = ("use_te_activation_func", "use_transformer_engine_op_fuser")
 
@@ -56,7 +55,7 @@ def _unfused(gated: bool, job: Job) -> str | None:
 def dropout_add(
     training: bool,
     session: Session,
-    theirs: Callable[..., Tensor],
+    theirs: Function,
     x_with_bias: tuple[Tensor, Tensor | None],
     residual: Tensor,
     prob: float,

@@ -19,7 +19,7 @@ from unittest import mock
 import torch
 
 from megatron_kernels.errors import SettingError
-from megatron_kernels.megatron.patching import Job, Patch, Plan, Session, conventions
+from megatron_kernels.megatron.patching import Function, Job, Patch, Plan, Session, conventions
 from megatron_kernels.megatron.patching.conventions import Record, Saved
 
 NAME, ANEW = "model-options", "given-options"
@@ -84,7 +84,7 @@ class _Options:
         self._record: Record | None = None
         self._unrecorded: dict[str, float] = {}  # what a checkpoint with no record would get
 
-    def initialize(self, theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def initialize(self, theirs: Function, *args: Any, **kwargs: Any) -> Any:
         result, job = theirs(*args, **kwargs), Job(self._get_args())
         saved = _find(job.args)
         self._record = Record(self._session, job.args, lambda: saved)
@@ -120,7 +120,7 @@ class _Options:
         except SettingError as error:
             raise SettingError(f"{error}. To change the model on purpose, {remedy}") from None
 
-    def check_loaded(self, theirs: Any, saved: Any, *args: Any, **kwargs: Any) -> Any:
+    def check_loaded(self, theirs: Function, saved: Any, *args: Any, **kwargs: Any) -> Any:
         """Stops a model that was built as a new one, if a local checkpoint then needs another."""
         if self._record and self._record.path is None and ANEW in self._session.off:
             stored = conventions.read(Saved("the local checkpoint", saved))
@@ -133,7 +133,7 @@ class _Options:
                     )
         return theirs(saved, *args, **kwargs)
 
-    def build_gpt(self, theirs: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def build_gpt(self, theirs: Function, *args: Any, **kwargs: Any) -> None:
         call = inspect.signature(theirs).bind(*args, **kwargs)
         given, job = call.arguments, Job(self._get_args() if self._record else Namespace())
         today = (
@@ -178,7 +178,7 @@ def _plan(plan: Plan, initialize: ModuleType) -> None:
     plan.wrap(checkpointing, "check_checkpoint_args", options.check_loaded)
 
 
-def _parse_args(theirs: Callable[..., Namespace], *args: Any, **kwargs: Any) -> Namespace:
+def _parse_args(theirs: Function, *args: Any, **kwargs: Any) -> Namespace:
     """Adds an empty record, since the converters copy only the arguments that they have."""
     conventions.write(parsed := theirs(*args, **kwargs), {})
     return parsed

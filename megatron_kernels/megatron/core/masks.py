@@ -2,7 +2,6 @@
 
 import sys
 from argparse import Namespace
-from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -15,7 +14,7 @@ from megatron_kernels.checks.calls import is_capturing
 from megatron_kernels.errors import SettingError
 from megatron_kernels.megatron.core.attention import SOFTMAX
 from megatron_kernels.megatron.fused import softmax
-from megatron_kernels.megatron.patching import Job, Patch, Plan, Session, variant
+from megatron_kernels.megatron.patching import Function, Job, Patch, Plan, Session, variant
 
 DOCUMENTS = "document-masks"
 _GLOBALS = "megatron.training.global_vars"
@@ -25,7 +24,7 @@ _WITHOUT_ALL_TOKENS = ("allow_ambiguous_pad_tokens", "overlap_moe_expert_paralle
 
 
 def within_window(
-    theirs: Callable[..., Tensor], self: Any, input: Tensor, mask: Tensor | None, *args: Any
+    theirs: Function, self: Any, input: Tensor, mask: Tensor | None, *args: Any
 ) -> Tensor:
     """Runs core's torch softmax with the window and the mask. Up to 0.19, it drops the mask."""
     if mask is not None and softmax.is_causal(self) and is_capturing(input.device):
@@ -46,7 +45,7 @@ def _needs_mask(args: Any = None) -> bool:
     return job.option("reset_attention_mask") and not is_packed
 
 
-def _validate(session: Session, theirs: Any, args: Any, *rest: Any, **named: Any) -> Any:
+def _validate(session: Session, theirs: Function, args: Any, *rest: Any, **named: Any) -> Any:
     result = theirs(args, *rest, **named)
     if not _needs_mask(args):
         return result
@@ -68,7 +67,7 @@ def _validate(session: Session, theirs: Any, args: Any, *rest: Any, **named: Any
 
 
 def _find_documents(
-    theirs: Callable[..., Any],
+    theirs: Function,
     model: Any,
     input_ids: Tensor | None,
     position_ids: Tensor | None,
@@ -91,7 +90,7 @@ def _plan_model(name: str, plan: Plan, module: ModuleType) -> None:
 
 def _engine_attends(
     session: Session,
-    theirs: Callable[..., Tensor],
+    theirs: Function,
     self: Any,
     query: Tensor,
     key: Tensor,

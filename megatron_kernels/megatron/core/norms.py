@@ -12,7 +12,7 @@ from torch import Tensor
 
 import megatron_kernels as mk
 from megatron_kernels.megatron.fused import norms
-from megatron_kernels.megatron.patching import Fusion, Patch, Plan, Session
+from megatron_kernels.megatron.patching import Function, Fusion, Patch, Plan, Session
 
 _NOT_IN_TORCH = (
     "layernorm_zero_centered_gamma",
@@ -74,7 +74,7 @@ def build(session: Session, factory: Any, config: Any, *args: Any, **kwargs: Any
     return norm
 
 
-def _new(session: Session, theirs: Any, cls: type, *args: Any, **kwargs: Any) -> Any:
+def _new(session: Session, theirs: Function, cls: type, *args: Any, **kwargs: Any) -> Any:
     return build(session, partial(theirs, cls), *args, **kwargs)
 
 

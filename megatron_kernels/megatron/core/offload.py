@@ -4,14 +4,14 @@ Core's HybridDeviceOptimizer steps fp32 copies of the weights with an optimizer 
 Its own `state` is keyed by the weights, and has to be handed to those after a load.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from megatron_kernels.megatron.patching import Patch, Plan
+from megatron_kernels.megatron.patching import Function, Patch, Plan
 
 NAME = "offload-resume"
 
@@ -33,7 +33,7 @@ def _hand_over(hybrid: Any) -> None:
             optimizer.state[copy] = hybrid.state[weight] = {**moved, "master_param": copy}
 
 
-def _step(theirs: Callable[..., Any], hybrid: Any, *args: Any, **kwargs: Any) -> Any:
+def _step(theirs: Function, hybrid: Any, *args: Any, **kwargs: Any) -> Any:
     if not hybrid.state:  # the weights may have been loaded without their copies
         for _, copy, weight in _copies(hybrid):
             copy.data.copy_(weight)
@@ -53,7 +53,7 @@ def _is_hybrid(self: Any) -> bool:
     return type(self.optimizer).__name__ == "HybridDeviceOptimizer"
 
 
-def _state_dict(theirs: Callable[..., Any], self: Any) -> Any:
+def _state_dict(theirs: Function, self: Any) -> Any:
     _allocate(self)
     return theirs(self)
 
@@ -67,14 +67,14 @@ def _allocate(self: Any) -> None:
         _hand_over(hybrid)
 
 
-def _load(theirs: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+def _load(theirs: Function, self: Any, *args: Any, **kwargs: Any) -> None:
     _allocate(self)
     theirs(self, *args, **kwargs)
     if _is_hybrid(self):
         _hand_over(self.optimizer)
 
 
-def _get_shards(theirs: Callable[..., Any], self: Any, weight: Tensor) -> Any:
+def _get_shards(theirs: Function, self: Any, weight: Tensor) -> Any:
     """Leaves the step count out, since the one from before a load would replace the saved one."""
     shards = theirs(self, weight)
     return {name: x for name, x in shards.items() if name != "step"} if _is_hybrid(self) else shards

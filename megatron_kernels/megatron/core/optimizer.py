@@ -1,13 +1,12 @@
 """megatron-core's optimizer where it has no apex: fused Adam, clipping, and resuming."""
 
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import torch
 
 from megatron_kernels.megatron.environment import apex
-from megatron_kernels.megatron.patching import Fusion, Patch, Plan, Session
+from megatron_kernels.megatron.patching import Function, Fusion, Patch, Plan, Session
 
 NAME, _PACKAGE = "optimizer", "megatron.core.optimizer"
 _TORCHS = (torch.optim.Adam, torch.optim.AdamW)
@@ -70,7 +69,7 @@ def _is_contiguous(weight: torch.Tensor, state: dict[str, Any]) -> bool:
     return all(each.is_contiguous() for each in tensors if isinstance(each, torch.Tensor))
 
 
-def _initialize(session: Session, theirs: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+def _initialize(session: Session, theirs: Function, self: Any, *args: Any, **kwargs: Any) -> None:
     theirs(self, *args, **kwargs)
     if type(self.optimizer) in _TORCHS:
         FusedSteps(session, self.optimizer)
@@ -87,7 +86,7 @@ def _plan_clipping(plan: Plan, utilities: ModuleType) -> None:
     plan.set(utilities, "local_multi_tensor_scale", scale)
 
 
-def _state_dict(theirs: Callable[..., Any], self: Any) -> Any:
+def _state_dict(theirs: Function, self: Any) -> Any:
     """Gives a new Adam its empty state. Core asks for that before it loads, and else crashes."""
     adam = self.optimizer
     if type(adam) in _TORCHS and not adam.state:
@@ -97,7 +96,7 @@ def _state_dict(theirs: Callable[..., Any], self: Any) -> Any:
     return theirs(self)
 
 
-def _load_state_dict(theirs: Callable[..., None], self: Any, state_dict: Any) -> None:
+def _load_state_dict(theirs: Function, self: Any, state_dict: Any) -> None:
     """Gives each weight the saved step count, in a tensor of its own.
 
     Core shares one tensor, which Adam would advance once for each weight. Some versions then
@@ -112,7 +111,7 @@ def _load_state_dict(theirs: Callable[..., None], self: Any, state_dict: Any) ->
             state["step"] = torch.tensor(float(count))
 
 
-def _get_shards(theirs: Callable[..., Any], self: Any, weight: torch.Tensor) -> Any:
+def _get_shards(theirs: Function, self: Any, weight: torch.Tensor) -> Any:
     """Leaves the step count out of a weight's state. Some versions take it for a shard, and crash.
 
     Core saves the count with the parameter groups.
@@ -124,7 +123,7 @@ def _get_shards(theirs: Callable[..., Any], self: Any, weight: torch.Tensor) -> 
 
 
 @torch.no_grad()  # in fp32, core 0.19 copies into a view of the weight itself
-def _set_shards(theirs: Callable[..., None], self: Any, weight: torch.Tensor, shards: Any) -> None:
+def _set_shards(theirs: Function, self: Any, weight: torch.Tensor, shards: Any) -> None:
     """Loads a weight's state, and keeps its step count, which core would look for in `shards`."""
     if type(self.optimizer) in _TORCHS:
         group, place = self.model_param_group_index_map[weight]

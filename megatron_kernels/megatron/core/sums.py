@@ -1,6 +1,5 @@
 """Sums that megatron-core takes in the wrong dtype, or over the wrong ranks."""
 
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -8,12 +7,12 @@ import torch
 from torch import Tensor
 
 from megatron_kernels.megatron.core import attention
-from megatron_kernels.megatron.patching import Patch, Plan, contains
+from megatron_kernels.megatron.patching import Function, Patch, Plan, contains
 
 _RESIDUAL, _MODEL = "fp32-residual", "megatron.core.models.common.language_module.language_module"
 
 
-def _add(theirs: Any, x_with_bias: Any, residual: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _add(theirs: Function, x_with_bias: Any, residual: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if residual.dtype == torch.float32:
         x_with_bias = tuple(None if x is None else x.float() for x in x_with_bias)
     return theirs(x_with_bias, residual, *args, **kwargs)
@@ -26,7 +25,7 @@ def _plan_residual(plan: Plan, module: ModuleType) -> None:
 
 
 def _plan_pipeline(plan: Plan, module: ModuleType) -> None:
-    def complete(theirs: Callable[..., None], config: Any) -> None:
+    def complete(theirs: Function, config: Any) -> None:
         theirs(config)
         if config.fp32_residual_connection and config.pipeline_dtype:
             config.pipeline_dtype = torch.float32
@@ -44,7 +43,7 @@ def _loss(theirs: Any, self: Any, labels: Tensor, logits: Tensor, *args: Any, **
     return theirs(self, labels, logits, *args, **kwargs)
 
 
-def _mark_offsets(theirs: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+def _mark_offsets(theirs: Function, self: Any, *args: Any, **kwargs: Any) -> None:
     """Marks learned softmax offsets as split. The gradient norm would count only one rank's."""
     theirs(self, *args, **kwargs)
     if (offsets := self._parameters.get("softmax_offset")) is not None:

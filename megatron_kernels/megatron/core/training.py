@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -10,7 +9,7 @@ from typing import Any
 
 from megatron_kernels.errors import SettingError
 from megatron_kernels.megatron.environment import launch
-from megatron_kernels.megatron.patching import Patch, Plan, importing
+from megatron_kernels.megatron.patching import Function, Patch, Plan, importing
 from megatron_kernels.megatron.startup import summary
 
 _ARGUMENTS, _INITIALIZE = "megatron.training.arguments", "megatron.training.initialize"
@@ -23,7 +22,7 @@ def _has_transformer_engine() -> bool:
     return engine is not None and getattr(engine, "HAVE_TE", True)
 
 
-def _parse_args(theirs: Callable[..., Any], provider: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _parse_args(theirs: Function, provider: Any = None, *args: Any, **kwargs: Any) -> Any:
     """Parses the arguments with defaults that need no apex or Transformer Engine, if missing.
 
     A flag that the user gives still holds.
@@ -70,7 +69,7 @@ def _plan_dataset_helper(plan: Plan, utilities: ModuleType) -> None:
 def _plan_no_limits(plan: Plan, initialize: ModuleType) -> None:
     """Silences Megatron-LM's warning of limits on the softmax's shape, which our kernel lacks."""
 
-    def warn(theirs: Callable[..., None], message: str, *args: Any, **kwargs: Any) -> None:
+    def warn(theirs: Function, message: str, *args: Any, **kwargs: Any) -> None:
         if summary.OBSOLETE_WARNING not in message.lower():
             theirs(message, *args, **kwargs)
 

@@ -2,18 +2,16 @@
 
 import functools
 import traceback
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import torch
 
-from megatron_kernels.megatron import patching
 from megatron_kernels.megatron.environment.optimizers import FusedAdam
-from megatron_kernels.megatron.patching import Patch, Plan
+from megatron_kernels.megatron.patching import Function, Patch, Plan, contains
 
 
-def _stopping(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _stopping(step: Function, *args: Any, **kwargs: Any) -> Any:
     try:
         return step(*args, **kwargs)
     except Exception as error:
@@ -24,11 +22,11 @@ def _stopping(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def _plan_step_errors(plan: Plan, training: ModuleType) -> None:
     """Stops the job at a failed optimizer step, which the fork would count as a skipped one."""
-    if not patching.contains(training, "except Exception: update_successful = False"):
+    if not contains(training, "except Exception: update_successful = False"):
         return
 
-    def setup(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        model, *others = original(*args, **kwargs)
+    def setup(theirs: Function, *args: Any, **kwargs: Any) -> Any:
+        model, *others = theirs(*args, **kwargs)
         if training.get_args().deepspeed:
             model[0].step = functools.partial(_stopping, model[0].step)
         return model, *others
@@ -42,7 +40,7 @@ def _plan_distributed_optimizer(plan: Plan, module: ModuleType) -> None:
     It accepts torch's only if apex does not import, and our stand-in does import.
     """
     has_ours = vars(module).get("Adam") is FusedAdam
-    if has_ours and patching.contains(module, "except", "from torch.optim import Adam"):
+    if has_ours and contains(module, "except", "from torch.optim import Adam"):
         plan.set(module, "Adam", (FusedAdam, torch.optim.Adam))
 
 

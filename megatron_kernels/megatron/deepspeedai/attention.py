@@ -1,7 +1,6 @@
 """ParallelAttention, from a layer's normalized input to its output projection."""
 
 import sys
-from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -14,7 +13,7 @@ from megatron_kernels.megatron.deepspeedai import flash, rotary
 from megatron_kernels.megatron.fused import attention, softmax
 from megatron_kernels.megatron.fused.attention import DROPOUT, SDPA
 from megatron_kernels.megatron.legacy.layer import SOFTMAX, TRANSFORMER, slices_in_thirds
-from megatron_kernels.megatron.patching import Fusion, Patch, Plan, Session, plain
+from megatron_kernels.megatron.patching import Function, Fusion, Patch, Plan, Session, plain
 
 _CORES = ("CoreAttention", "FlashAttention", "TritonAttention")
 
@@ -22,7 +21,7 @@ _CORES = ("CoreAttention", "FlashAttention", "TritonAttention")
 def _forward(
     thirds: bool,
     session: Session,
-    theirs: Callable[..., Any],
+    theirs: Function,
     self: Any,
     hidden_states: Tensor,
     attention_mask: Tensor | None,
@@ -61,7 +60,7 @@ def _forward(
     return self.dense(context)
 
 
-def _core_forward(session: Session, theirs: Any, self: Any, *qkv_and_mask: Any) -> Tensor:
+def _core_forward(session: Session, theirs: Function, self: Any, *qkv_and_mask: Any) -> Tensor:
     """Replaces CoreAttention.forward with our attention, if a patch for it holds.
 
     Otherwise the fork's code runs, on Q, K and V in the layout that it would crash without.

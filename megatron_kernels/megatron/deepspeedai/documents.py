@@ -1,6 +1,5 @@
 """Brings the masks of --reset-attention-mask to attention, where the fork would drop them."""
 
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -9,12 +8,12 @@ import torch
 from megatron_kernels.errors import SettingError
 from megatron_kernels.megatron.deepspeedai import flash
 from megatron_kernels.megatron.legacy.layer import current_job
-from megatron_kernels.megatron.patching import Patch, Plan, Session
+from megatron_kernels.megatron.patching import Function, Patch, Plan, Session
 
 NAME = "document-masks"
 
 
-def _initialize(session: Session, theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _initialize(session: Session, theirs: Function, *args: Any, **kwargs: Any) -> Any:
     """Takes back the flags for flash attention, under which the scripts make no mask at all."""
     result, job = theirs(*args, **kwargs), current_job()
     if not job.option("reset_attention_mask"):
@@ -33,13 +32,13 @@ def _initialize(session: Session, theirs: Callable[..., Any], *args: Any, **kwar
     return result
 
 
-def _embed(theirs: Callable[..., Any], self: Any, inputs: Any, **kwargs: Any) -> Any:
+def _embed(theirs: Function, self: Any, inputs: Any, **kwargs: Any) -> Any:
     """Sends a batch's mask down the pipeline beside its hidden states."""
     hidden = theirs(self, inputs, **kwargs)
     return (hidden, inputs[2]) if current_job().args.reset_attention_mask else hidden
 
 
-def _layer(theirs: Callable[..., Any], self: Any, inputs: Any, **kwargs: Any) -> Any:
+def _layer(theirs: Function, self: Any, inputs: Any, **kwargs: Any) -> Any:
     """The fork's layer takes a mask, but passes it on to the final norm and not past experts."""
     outputs = theirs(self, inputs, **kwargs)
     if not (isinstance(inputs, tuple) and len(inputs) > 1 and inputs[1].dtype == torch.bool):

@@ -1,7 +1,6 @@
 """Repairs of what stops these forks on a current stack, or slows them."""
 
 import sys
-from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import Any, NoReturn
@@ -10,13 +9,13 @@ import torch
 
 from megatron_kernels.errors import MegatronKernelsError
 from megatron_kernels.megatron import patching
-from megatron_kernels.megatron.patching import Patch, Plan, StandIn, importing
+from megatron_kernels.megatron.patching import Function, Patch, Plan, StandIn, importing
 
 _IPEX, _LAYER_NORM = "intel_extension_for_pytorch", "megatron.model.fused_layer_norm"
 
 
 def _plan_no_deepspeed(plan: Plan, training: ModuleType) -> None:
-    def get_model(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def get_model(theirs: Function, *args: Any, **kwargs: Any) -> Any:
         vars(training.get_args()).setdefault("deepspeed_config_dict", None)  # the scripts read it
         return theirs(*args, **kwargs)
 
@@ -43,7 +42,7 @@ def _plan_scalar_copies(plan: Plan, transformer: ModuleType) -> None:
         plan.replace(transformer, "torch", _TorchWithoutScalarCopies("torch"))
 
 
-def _keep_input(theirs: Callable[..., None], norm: Any, *args: Any, **kwargs: Any) -> None:
+def _keep_input(theirs: Function, norm: Any, *args: Any, **kwargs: Any) -> None:
     """Makes LayerNorm save its input. The output cannot give it back where a weight is near 0."""
     theirs(norm, *args, **kwargs)
     norm.mem_efficient_ln = False
@@ -67,17 +66,17 @@ def _plan_t5(plan: Plan, t5_model: ModuleType) -> None:
         return
     plan.expect_known(t5_model, "T5Model.forward")
 
-    def forward(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    def forward(theirs: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
         hook = self.language_model.register_forward_pre_hook
         with hook(_name_cross_attention_mask, with_kwargs=True):
-            output = original(self, *args, **kwargs)
+            output = theirs(self, *args, **kwargs)
         has_loss = self.post_process and self.add_decoder and isinstance(output, tuple)
         return output[0] if has_loss and not self.return_moe_loss else output
 
-    def construct(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def construct(theirs: Function, *args: Any, **kwargs: Any) -> None:
         given = t5_model.get_args()  # the fork's own example has --num-layers only
         given.decoder_num_layers = given.decoder_num_layers or given.num_layers
-        original(*args, **kwargs)
+        theirs(*args, **kwargs)
 
     plan.wrap(t5_model.T5Model, "__init__", construct)
     plan.wrap(t5_model.T5Model, "forward", forward)

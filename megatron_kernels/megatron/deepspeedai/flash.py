@@ -4,7 +4,6 @@ The fork's own flash path then runs, and Ulysses with it, around a module of our
 """
 
 import sys
-from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -19,7 +18,7 @@ from megatron_kernels.attention import choice, kernels
 from megatron_kernels.attention.trial import Problem
 from megatron_kernels.megatron.fused import attention
 from megatron_kernels.megatron.legacy.layer import TRANSFORMER
-from megatron_kernels.megatron.patching import Fusion, Job, Plan, Session
+from megatron_kernels.megatron.patching import Function, Fusion, Job, Plan, Session
 
 NAME = "flash-sdpa"
 _BUILDER = "use_flash_attn_builder"
@@ -111,13 +110,11 @@ def _plan(plan: Plan, transformer: ModuleType) -> None:
         plan.session.originals.vouch_for(cls)
         ours[name] = partial(cls, plan.session)
 
-    def construct(
-        session: Session, original: Callable[..., None], *args: Any, **kwargs: Any
-    ) -> None:
+    def construct(session: Session, theirs: Function, *args: Any, **kwargs: Any) -> None:
         if not (_needs_ours(Job(transformer.get_args())) and session.holds(NAME)):
-            return original(*args, **kwargs)
+            return theirs(*args, **kwargs)
         with mock.patch.multiple(transformer, **ours):
-            original(*args, **kwargs)
+            theirs(*args, **kwargs)
 
     plan.forward(transformer.ParallelAttention, "__init__", construct)
 

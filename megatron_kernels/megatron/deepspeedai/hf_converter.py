@@ -5,7 +5,6 @@ It is a script, so its functions can be reached only once it calls into the fork
 
 import importlib
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -17,7 +16,7 @@ from megatron_kernels.errors import MegatronKernelsError
 from megatron_kernels.megatron import patching
 from megatron_kernels.megatron.deepspeedai import llama_config
 from megatron_kernels.megatron.legacy import layer, record
-from megatron_kernels.megatron.patching import Patch, Plan, Session, guards
+from megatron_kernels.megatron.patching import Function, Patch, Plan, Session, guards
 from megatron_kernels.megatron.patching.fingerprints import fingerprint
 from megatron_kernels.megatron.patching.session import is_first_rank
 
@@ -26,7 +25,7 @@ _QKV_CODE = ("refactor._qkv_refactor", "refactor._qkv_refactor_to_hf")
 _EMBEDDING, _OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
 
 
-def _initialize(session: Session, theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _initialize(session: Session, theirs: Function, *args: Any, **kwargs: Any) -> Any:
     result, script = theirs(*args, **kwargs), sys.modules["__main__"]
     given = script.get_args()
     config = importlib.import_module("transformers").AutoConfig.from_pretrained(given.hf_ckpt_dir)
@@ -88,7 +87,7 @@ def _vocabulary_obstacle(config: Any, given: Any, last_word: int) -> str | None:
 def _repair(script: Any, given: Any, config: Any) -> None:
     is_tied = not given.untie_embeddings_and_output_weights
 
-    def load(theirs: Callable[..., Any], args: Any, no_init: bool) -> Any:
+    def load(theirs: Function, args: Any, no_init: bool) -> Any:
         """Loads the Hugging Face weights or, with `no_init`, makes a new model to fill.
 
         The fork's own loader rounds to bf16, and imports a name that transformers has moved.
@@ -103,7 +102,7 @@ def _repair(script: Any, given: Any, config: Any) -> None:
             weights = models.from_pretrained(args.hf_ckpt_dir, torch_dtype="auto").state_dict()
         return {_OUTPUT: weights[_EMBEDDING], **weights} if config.tie_word_embeddings else weights
 
-    def construct(theirs: Callable[..., None], self: Any, model: Any, *args: Any) -> None:
+    def construct(theirs: Function, self: Any, model: Any, *args: Any) -> None:
         theirs(self, model, *args)
         self.token_vocab = config.vocab_size  # the tokenizer's count leaves its added words out
         self.more_padded = self.padded_vocab_size - self.token_vocab
@@ -114,7 +113,7 @@ def _repair(script: Any, given: Any, config: Any) -> None:
         ]
         self.ds_model = SimpleNamespace(named_parameters=lambda: named)
 
-    def export(theirs: Callable[..., None], self: Any) -> None:
+    def export(theirs: Function, self: Any) -> None:
         theirs(self)
         if is_tied and _EMBEDDING in self.hf_dict:
             self.hf_dict[_OUTPUT] = self.hf_dict[_EMBEDDING]
@@ -142,10 +141,10 @@ def _reorder_qkv(script: Any, features: int, is_trusted: bool) -> None:
                 f"the model's thirds, `--disable {_NAME}`"
             )
 
-    def in_thirds(theirs: Callable[..., Tensor], *args: Any) -> Tensor:
+    def in_thirds(theirs: Function, *args: Any) -> Tensor:
         return theirs(*args).unflatten(0, (-1, 3, features)).transpose(0, 1).flatten(0, 2)
 
-    def by_head(theirs: Callable[..., None], self: Any, name: str, qkv: Tensor, index: int) -> None:
+    def by_head(theirs: Function, self: Any, name: str, qkv: Tensor, index: int) -> None:
         thirds = qkv.detach().unflatten(0, (3, -1, features))
         theirs(self, name, thirds.transpose(0, 1).flatten(0, 2), index)
 

@@ -1,7 +1,6 @@
 """ParallelTransformerLayer and its ParallelMLP."""
 
 import sys
-from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -14,14 +13,14 @@ from megatron_kernels.megatron.deepspeedai import linear
 from megatron_kernels.megatron.fused.elementwise import with_row_bias
 from megatron_kernels.megatron.legacy import layer
 from megatron_kernels.megatron.legacy.layer import NAME, TRANSFORMER
-from megatron_kernels.megatron.patching import Fusion, Plan, Session, originals, plain
+from megatron_kernels.megatron.patching import Function, Fusion, Plan, Session, originals, plain
 
 _SWIGLU = "ParallelMLP.__init__.swiglu"
 
 
 def _forward(
     session: Session,
-    theirs: Callable[..., Any],
+    theirs: Function,
     self: Any,
     hidden_states: Tensor,
     attention_mask: Tensor | None = None,
@@ -63,7 +62,7 @@ def _is_usual(session: Session, self: Any, experts_loss: Tensor | None) -> bool:
     return plain.is_plain(session, self.self_attention, NAME, "ParallelAttention")
 
 
-def _mlp_forward(session: Session, theirs: Any, self: Any, hidden_states: Tensor) -> Any:
+def _mlp_forward(session: Session, theirs: Function, self: Any, hidden_states: Tensor) -> Any:
     if self.bias_gelu_fusion or self.__dict__.get("ds_sequence_parallel_fpdt"):
         return theirs(self, hidden_states)
     return self.dense_4h_to_h(_activations(session, self, hidden_states))

@@ -1,7 +1,6 @@
 """The linear layers, which add their bias apart and give frozen weights a gradient."""
 
 import sys
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_kernels.megatron.patching import Fusion, Plan
+from megatron_kernels.megatron.patching import Function, Fusion, Plan
 
 MODULE = "megatron.core.tensor_parallel.layers"
 FUNCTION = "LinearWithGradAccumulationAndAsyncCommunication"
@@ -41,7 +40,7 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 def _plan(plan: Plan, layers: ModuleType) -> None:
     plan.expect_known(layers, FUNCTION)  # its backward too, which reads what we leave in ctx
     function = getattr(layers, FUNCTION)
-    original: Callable[..., Tensor] = function.forward
+    original: Function = function.forward
 
     @torch.amp.custom_fwd(device_type="cuda")  # as the fork's has, in a deprecated spelling
     def with_bias(

@@ -12,11 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_kernels.megatron import patching
 from megatron_kernels.megatron.deepspeedai import rotary
 from megatron_kernels.megatron.legacy.layer import TRANSFORMER, current_job
 from megatron_kernels.megatron.legacy.positions import has_tables
-from megatron_kernels.megatron.patching import Patch, Plan, Session
+from megatron_kernels.megatron.patching import Function, Patch, Plan, Session, expect
 
 
 def _angles(tables: Any) -> Tensor:
@@ -27,7 +26,7 @@ def _angles(tables: Any) -> Tensor:
 def _plan_pipeline(plan: Plan, utils: ModuleType) -> None:
     if not hasattr(utils, "update_rotary_pos_emb") or not has_tables():
         return
-    patching.expect(utils.update_rotary_pos_emb, "(seq_length).to(")
+    expect(utils.update_rotary_pos_emb, "(seq_length).to(")
     embedding = utils.RotaryEmbedding
 
     def create(*args: Any, **kwargs: Any) -> Callable[[int], Tensor]:
@@ -36,9 +35,7 @@ def _plan_pipeline(plan: Plan, utils: ModuleType) -> None:
     plan.set(utils, "RotaryEmbedding", create)
 
 
-def _as_without_curriculum(
-    theirs: Callable[..., Any], self: Any, x: Any, *args: Any, **kwargs: Any
-) -> Any:
+def _as_without_curriculum(theirs: Function, self: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
     """Under a curriculum the fork passes its tables as a list, which attention cannot take."""
     if isinstance(tables := kwargs.get("rotary_pos_emb"), list) and x is not None:
         kwargs["rotary_pos_emb"] = tuple(table.to(x.dtype) for table in tables)
@@ -57,7 +54,7 @@ def _plan_angles(plan: Plan, transformer: ModuleType) -> None:
         plan.forward(transformer.ParallelTransformer, "forward", _with_angles)
 
 
-def _with_angles(session: Session, theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _with_angles(session: Session, theirs: Function, *args: Any, **kwargs: Any) -> Any:
     job, tables = current_job(), kwargs.get("rotary_pos_emb")
     # DeepSpeed's sequence-parallel attention takes the tables, and uses them rightly.
     is_ulysses = job.args.ds_sequence_parallel_size > 1 or job.args.force_ds_sequence_parallel
@@ -69,7 +66,7 @@ def _with_angles(session: Session, theirs: Callable[..., Any], *args: Any, **kwa
 
 def _plan_offsets(plan: Plan, transformer: ModuleType) -> None:
     def forward(
-        session: Session, theirs: Callable[..., Any], self: Any, x: Any, *args: Any, **kwargs: Any
+        session: Session, theirs: Function, self: Any, x: Any, *args: Any, **kwargs: Any
     ) -> Any:
         angles: Any = kwargs.get("rotary_pos_emb")
         is_split = angles is not None and current_job().args.ds_sequence_parallel_size > 1

@@ -1,7 +1,6 @@
 """Rotary embedding in one kernel, for Q and K together where the caller has both."""
 
 import sys
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch import Tensor
 
 import megatron_kernels as mk
 from megatron_kernels.megatron.legacy.layer import TRANSFORMER
-from megatron_kernels.megatron.patching import Fusion, Plan, Session, plain
+from megatron_kernels.megatron.patching import Function, Fusion, Plan, Session, plain
 
 NAME, MODULE, _APPLY = "rotary", "megatron.model.rotary_pos_embedding", "apply_rotary_pos_emb"
 
@@ -44,7 +43,7 @@ def _tables_for(x: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
     return cache["cos_cached"], cache["sin_cached"]
 
 
-def _rotate(session: Session, theirs: Callable[..., Tensor], t: Tensor, freqs: Tensor) -> Tensor:
+def _rotate(session: Session, theirs: Function, t: Tensor, freqs: Tensor) -> Tensor:
     if not _is_fused(session, freqs):
         return theirs(t, freqs)
     return session.run(NAME, mk.rotary_embedding, t, *_tables_for(t, freqs))

@@ -2,7 +2,6 @@
 
 import contextlib
 import sys
-from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -14,7 +13,7 @@ from torch import Tensor
 from megatron_kernels.errors import SettingError
 from megatron_kernels.megatron.fused import norms
 from megatron_kernels.megatron.legacy.layer import TRANSFORMER, current_job
-from megatron_kernels.megatron.patching import Job, Patch, Plan, is_a
+from megatron_kernels.megatron.patching import Function, Job, Patch, Plan, is_a
 
 NAME = "sequence-parallel"
 
@@ -33,7 +32,7 @@ def _summed(group: Any, gradient: Tensor) -> Tensor:
     return total.to(gradient.dtype)
 
 
-def _get_model(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _get_model(theirs: Function, *args: Any, **kwargs: Any) -> Any:
     """Sums the gradients of the parameters that each rank applies to its own tokens only."""
     job = Job(current_job().args, theirs(*args, **kwargs))
     if not _is_on():
@@ -56,7 +55,7 @@ def _get_model(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return job.chunks
 
 
-def _set_up(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _set_up(theirs: Function, *args: Any, **kwargs: Any) -> Any:
     """Keeps DeepSpeed from sending slices between stages, which assumes equal hidden states."""
     result = theirs(*args, **kwargs)
     engine = result[0][0]
@@ -71,7 +70,7 @@ def _whole(part: Tensor) -> Tensor:
     return torch.cat(parts, 1)
 
 
-def _split_once(theirs: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+def _split_once(theirs: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
     """Undoes the script's split of the tokens, since the embedding makes one of its own."""
     labels = kwargs.get("labels")
     if _is_on() and labels is not None and args and args[0].shape[1] < labels.shape[1]:
@@ -87,7 +86,7 @@ def _positions(layers: ModuleType, _: Any, self: Any, position_ids: Tensor) -> T
     return layers.reduce_from_tensor_model_parallel_region(own)
 
 
-def _with_own_masks(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _with_own_masks(theirs: Function, *args: Any, **kwargs: Any) -> Any:
     """Gives each rank's tokens their own dropout in the pipeline model, as the other model does."""
     tracker = sys.modules[TRANSFORMER].tensor_parallel.get_cuda_rng_tracker
     with tracker().fork() if _is_on() else contextlib.nullcontext():

@@ -4,13 +4,12 @@ import enum
 import os
 import pkgutil
 import zipfile
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import torch
 
-from megatron_kernels.megatron.patching import Patch, Plan
+from megatron_kernels.megatron.patching import Function, Patch, Plan
 
 # What the forks and DeepSpeed store beside tensors. To build one of these runs nothing else.
 _STORED = frozenset(
@@ -69,16 +68,16 @@ def _plan(plan: Plan, module: ModuleType) -> None:
     if not hasattr(module.serialization, "get_unsafe_globals_in_checkpoint"):
         return  # before torch 2.6, anything loads
 
-    def load(original: Callable[..., Any], f: Any, *args: Any, **kwargs: Any) -> Any:
+    def load(theirs: Function, f: Any, *args: Any, **kwargs: Any) -> Any:
         is_path = isinstance(f, str | os.PathLike)
         if "weights_only" in kwargs or not is_path or not zipfile.is_zipfile(f):
-            return original(f, *args, **kwargs)
+            return theirs(f, *args, **kwargs)
         try:
             allowed = _allowed_in(f)
         except ValueError:  # a TorchScript archive, which torch.load hands on
             allowed = []
         with torch.serialization.safe_globals(allowed):
-            return original(f, *args, **kwargs)
+            return theirs(f, *args, **kwargs)
 
     plan.wrap(module, "load", load)
 

@@ -5,7 +5,6 @@ import shlex
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -16,13 +15,13 @@ import torch
 from megatron_kernels.distributed import devices
 from megatron_kernels.errors import BuildError
 from megatron_kernels.jit import torch_lock
-from megatron_kernels.megatron.patching import Patch, Plan, StandIn
+from megatron_kernels.megatron.patching import Function, Patch, Plan, StandIn
 
 _HELPER = "megatron.data.helpers"
 _HELPER_TIMEOUT = 600  # seconds
 
 
-def parse_in_job(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def parse_in_job(theirs: Function, *args: Any, **kwargs: Any) -> Any:
     if not torch.distributed.is_initialized():
         devices.export_job()
     return theirs(*args, **kwargs)

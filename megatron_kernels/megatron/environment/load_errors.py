@@ -1,6 +1,5 @@
 """A checkpoint that cannot be loaded ends the job with status 1. Every Megatron exits with 0."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from types import ModuleType
 from typing import Any
@@ -8,15 +7,15 @@ from typing import Any
 import torch
 
 from megatron_kernels.errors import MegatronKernelsError
-from megatron_kernels.megatron.patching import Patch, Plan
+from megatron_kernels.megatron.patching import Function, Patch, Plan
 
 NAME = "load-errors"
 _LOADED_IN_PLACE = ("fsdp_dtensor", "torch_dcp")  # by torch, which refuses a missing name itself
 
 
-def _exit_with_error(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _exit_with_error(theirs: Function, *args: Any, **kwargs: Any) -> Any:
     try:
-        return original(*args, **kwargs)
+        return theirs(*args, **kwargs)
     except SystemExit as stop:
         if stop.code:
             raise
@@ -44,7 +43,7 @@ def _refuse_other_names(model: torch.nn.Module, keys: Any) -> None:
 def _plan_names(plan: Plan, checkpointing: ModuleType) -> None:
     """Stops Megatron-LM where it would train on from the few weights whose names match."""
 
-    def load(theirs: Callable[..., Any], ddp_model: Any, *args: Any, **kwargs: Any) -> Any:
+    def load(theirs: Function, ddp_model: Any, *args: Any, **kwargs: Any) -> Any:
         if checkpointing.get_args().ckpt_format in _LOADED_IN_PLACE:
             return theirs(ddp_model, *args, **kwargs)
         with ExitStack() as hooks:

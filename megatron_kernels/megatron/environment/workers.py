@@ -8,8 +8,7 @@ from multiprocessing import spawn
 from types import ModuleType
 from typing import Any
 
-from megatron_kernels.megatron import patching
-from megatron_kernels.megatron.patching import Options, Patch, Plan, Session
+from megatron_kernels.megatron.patching import Options, Patch, Plan, Session, contains
 
 
 class _Inheritance:
@@ -54,7 +53,7 @@ def _plan_arguments(plan: Plan, global_vars: ModuleType) -> None:
 
 def _plan_unpickling(plan: Plan, indexed_dataset: ModuleType) -> None:
     dataset = indexed_dataset.MMapIndexedDataset
-    if patching.contains(dataset, "_do_init(state)", "_do_init(self, path, skip_warmup)"):
+    if contains(dataset, "_do_init(state)", "_do_init(self, path, skip_warmup)"):
         plan.set(dataset, "__setstate__", lambda self, path: self._do_init(path, True))
 
 

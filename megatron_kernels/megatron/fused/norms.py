@@ -1,20 +1,19 @@
 """Our norms inside the forks' own classes, whose names, parameters and flags stay as they are."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
 import megatron_kernels as mk
 from megatron_kernels import torch_private
-from megatron_kernels.megatron.patching import Session, plain
+from megatron_kernels.megatron.patching import Function, Session, plain
 
 NAME, AFTER_SUM = "norm", "dropout-add-norm"
 _RMS_CLASSES = ("RMSNorm", "MixedFusedRMSNorm")
 CLASSES = (*_RMS_CLASSES, "MixedFusedLayerNorm", "SPLayerNorm", "FusedLayerNorm", "LayerNorm")
 
 
-def forward(session: Session, theirs: Callable[..., Tensor], norm: Any, x: Tensor) -> Tensor:
+def forward(session: Session, theirs: Function, norm: Any, x: Tensor) -> Tensor:
     if not (is_fused(session, norm) and plain.is_stock(session, norm, NAME, *CLASSES)):
         return theirs(norm, x)
     weight = norm.weight

@@ -10,7 +10,7 @@ from torch import Tensor
 import megatron_kernels as mk
 from megatron_kernels.attention import masks
 from megatron_kernels.attention.masks import Sight
-from megatron_kernels.megatron.patching import Fusion, Patch, Plan, Session, plain
+from megatron_kernels.megatron.patching import Function, Fusion, Patch, Plan, Session, plain
 
 NAME, FIX, CLASS = "softmax", "softmax-masks", "FusedScaleMaskSoftmax"
 _APPLY_MASK = "attention_mask_func"
@@ -99,7 +99,7 @@ def _plan(plan: Plan, module: ModuleType) -> None:
     plan.substitute(cls, "forward_fused_softmax", probabilities)
 
 
-def _gate(theirs: Any, softmax: Any, mask: Any, *sizes: Any, **named: Any) -> Any:
+def _gate(theirs: Function, softmax: Any, mask: Any, *sizes: Any, **named: Any) -> Any:
     """Keeps the fork from its own kernel where that would ignore a window or a mask."""
     if softmax.__dict__.get("window_size") is not None:
         return False

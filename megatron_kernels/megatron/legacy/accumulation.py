@@ -4,7 +4,6 @@ DeepSpeed's bf16 optimizer casts a gradient, adds it and zeroes it, and autograd
 to those zeros. With fp32 sums that moves 26 bytes a parameter, and this moves 10.
 """
 
-from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -12,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_kernels.megatron.patching import Fusion, Plan, Session
+from megatron_kernels.megatron.patching import Function, Fusion, Plan, Session
 
 NAME = "accumulation"
 _SMALL = 2**16  # elements, below which a launch costs more than a second pass
 _SKIPPED = ("_update_hp_grad", "_update_hp_grads_func")  # the second is gone from 0.19.8 on
 
 
-def _drop_gradients(theirs: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
+def _drop_gradients(theirs: Function, optimizer: Any, *args: Any, **kwargs: Any) -> None:
     if getattr(optimizer, "graph_harvesting", False):  # its graph holds the gradients' addresses
         return theirs(optimizer, *args, **kwargs)
     for group in optimizer.bf16_groups:
@@ -30,7 +29,7 @@ def _drop_gradients(theirs: Callable[..., None], optimizer: Any, *args: Any, **k
 def _accumulate(
     skipped: dict[str, Any],
     session: Session,
-    theirs: Callable[..., None],
+    theirs: Function,
     optimizer: Any,
     clear_lp_grads: bool = False,
 ) -> None:

@@ -2,7 +2,6 @@
 
 import zipfile
 from argparse import Namespace
-from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -10,9 +9,8 @@ from typing import Any
 import torch
 
 from megatron_kernels.errors import MegatronKernelsError, SettingError
-from megatron_kernels.megatron import patching
 from megatron_kernels.megatron.legacy.layer import current_job
-from megatron_kernels.megatron.patching import Job, Patch, Plan
+from megatron_kernels.megatron.patching import Function, Job, Patch, Plan, contains, expect
 from megatron_kernels.megatron.patching.conventions import Saved
 
 # The files that name the latest checkpoint of each kind, and the first rank's file in such a one.
@@ -62,7 +60,7 @@ def folder_to_load(job: Job, *args: Any, **kwargs: Any) -> str:
     return job.option(args[3] if len(args) > 3 else kwargs.get("load_arg", "load"))
 
 
-def _overlook_nothing(theirs: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+def _overlook_nothing(theirs: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
     """Stops where the fork would find no checkpoint and start anew, though there is one."""
     job, pointer = current_job(), _PLAIN
     folder = Path(folder_to_load(job, model, *args, **kwargs))
@@ -83,18 +81,16 @@ def _overlook_nothing(theirs: Callable[..., Any], model: Any, *args: Any, **kwar
 def _plan_bf16(plan: Plan, engine: ModuleType) -> None:
     """Makes DeepSpeed load its bf16 optimizer's shards, which without ZeRO it only writes."""
     load = engine.DeepSpeedEngine._load_checkpoint
-    if patching.contains(load, "self.zero_optimization() or self.bfloat16_enabled()"):
+    if contains(load, "self.zero_optimization() or self.bfloat16_enabled()"):
         return  # an older DeepSpeed, which reads them
-    patching.expect(load, "has_zero_optimizer_state = self.zero_optimization() if")
-    patching.expect(load, "load_optimizer_states=True", "load_module_only=False")
+    expect(load, "has_zero_optimizer_state = self.zero_optimization() if")
+    expect(load, "load_optimizer_states=True", "load_module_only=False")
     bf16_optimizer = engine.BF16_Optimizer
 
-    def load_with_shards(
-        original: Callable[..., Any], self: Any, folder: str, tag: str, **options: Any
-    ) -> Any:
+    def load_with_shards(theirs: Function, self: Any, folder: str, tag: str, **options: Any) -> Any:
         if self.zero_optimization() or not isinstance(self.optimizer, bf16_optimizer):
-            return original(self, folder, tag, **options)
-        path, state = original(self, folder, tag, **{**options, "load_optimizer_states": False})
+            return theirs(self, folder, tag, **options)
+        path, state = theirs(self, folder, tag, **{**options, "load_optimizer_states": False})
         if path is None:
             return path, state
         resumes = options.get("load_optimizer_states", True) and not options.get("load_module_only")
@@ -106,8 +102,8 @@ def _plan_bf16(plan: Plan, engine: ModuleType) -> None:
             self.optimizer.update_lp_params()
         return path, state
 
-    def state_with_shapes(original: Callable[..., Any], self: Any, *args: Any) -> Any:
-        state = original(self, *args)
+    def state_with_shapes(theirs: Function, self: Any, *args: Any) -> Any:
+        state = theirs(self, *args)
         if isinstance(self.optimizer, bf16_optimizer) and state["param_shapes"] is None:
             state["param_shapes"] = self._get_zero_param_shapes()  # the converters need them
         return state

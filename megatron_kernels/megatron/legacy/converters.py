@@ -15,7 +15,7 @@ import torch
 
 from megatron_kernels.errors import MegatronKernelsError
 from megatron_kernels.megatron import patching
-from megatron_kernels.megatron.patching import Patch, Plan, conventions
+from megatron_kernels.megatron.patching import Function, Patch, Plan, conventions
 
 _OUTPUT, _CREATE = "lm_head.weight", "_create_rank_checkpoint"
 # Every tensor-parallel rank has the whole of these, but the scripts would join the copies.
@@ -44,7 +44,7 @@ def _layer_keys(theirs: Callable[[Any], list[str]], checkpoint: Any) -> list[str
     return theirs(checkpoint)[:-1] if checkpoint.output_shards else theirs(checkpoint)
 
 
-def _untied(theirs: Callable[..., Any], checkpoint: Any, rank: int, stage: int, *args: Any) -> Any:
+def _untied(theirs: Function, checkpoint: Any, rank: int, stage: int, *args: Any) -> Any:
     state = theirs(checkpoint, rank, stage, *args)
     if checkpoint.output_shards and stage == checkpoint.pp_degree - 1:
         weight = torch.cat(checkpoint.output_shards).chunk(checkpoint.tp_degree)[rank].clone()
@@ -54,7 +54,7 @@ def _untied(theirs: Callable[..., Any], checkpoint: Any, rank: int, stage: int, 
 
 
 def _plan_untied(plan: Plan, module: ModuleType) -> None:
-    def construct(theirs: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def construct(theirs: Function, *args: Any, **kwargs: Any) -> None:
         patching.wrap(sys.modules["__main__"], _CREATE, _untied)
         theirs(*args, **kwargs)
 
@@ -74,7 +74,7 @@ def _nested(flat: dict[str, Any]) -> dict[str, Any]:
     return nested
 
 
-def _rank_checkpoint(theirs: Callable[..., Any], checkpoint: Any, *args: Any) -> Any:
+def _rank_checkpoint(theirs: Function, checkpoint: Any, *args: Any) -> Any:
     # BigScience's has a parameter that its caller skips, so every rank got the first one's weights.
     is_shifted = "checkpoint_path" in inspect.signature(theirs).parameters and len(args) == 3
     state = theirs(checkpoint, *[None] * is_shifted, *args)
@@ -83,7 +83,7 @@ def _rank_checkpoint(theirs: Callable[..., Any], checkpoint: Any, *args: Any) ->
     return state
 
 
-def _open(theirs: Callable[..., None], checkpoint: Any, *args: Any, **kwargs: Any) -> None:
+def _open(theirs: Function, checkpoint: Any, *args: Any, **kwargs: Any) -> None:
     theirs(checkpoint, *args, **kwargs)
     saved = conventions.Saved(checkpoint.dir, checkpoint.get_args())
     values, given = conventions.read(saved), vars(saved.args)
@@ -123,7 +123,7 @@ def _plan(plan: Plan, module: ModuleType) -> None:
         plan.wrap(module.DeepSpeedCheckpoint, "__init__", _open)
 
 
-def _load_for_llama(theirs: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> Any:
+def _load_for_llama(theirs: Function, path: Any, *args: Any, **kwargs: Any) -> Any:
     """Refuses a record that argonne-lcf's mds_to_hf.py, which reads none, would contradict."""
     state = theirs(path, *args, **kwargs)
     record = conventions.read(conventions.Saved(str(path), state.get("args")))

@@ -1,7 +1,6 @@
 """Repairs of gradients that DeepSpeed and the forks get wrong between them."""
 
 import importlib
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -9,8 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_kernels.megatron import patching
-from megatron_kernels.megatron.patching import Patch, Plan
+from megatron_kernels.megatron.patching import Function, Mismatch, Patch, Plan, contains
 
 _ENGINE, _TRACKER = "deepspeed.runtime.engine", "_CUDA_RNG_STATE_TRACKER"
 
@@ -22,7 +20,7 @@ def _plan_recomputation(plan: Plan, random: ModuleType) -> None:
 
 
 def _scaled_backward(
-    theirs: Callable[..., Any],
+    theirs: Function,
     engine: Any,
     loss: Tensor,
     retain_graph: bool = False,
@@ -38,10 +36,10 @@ def _scaled_backward(
 
 def _plan_loss_scale(plan: Plan, module: ModuleType) -> None:
     """From 0.18.3 on, only ZeRO scales an fp16 loss. The other optimizers still divide by it."""
-    if patching.contains(module, "scale_if_loss("):
+    if contains(module, "scale_if_loss("):
         signature = "def backward(self, loss, retain_graph=False, scale_wrt_gas=True)"
-        if not patching.contains(module, signature):  # a decorator hides it from inspect
-            raise patching.Mismatch("DeepSpeedEngine.backward takes other arguments")
+        if not contains(module, signature):  # a decorator hides it from inspect
+            raise Mismatch("DeepSpeedEngine.backward takes other arguments")
         plan.wrap(module.DeepSpeedEngine, "backward", _scaled_backward)
 
 
@@ -51,7 +49,7 @@ def _sums_by_default(engine: Any) -> bool:
     return is_unnamed and engine.bfloat16_enabled() and not engine.zero_optimization()
 
 
-def _with_fp32_buffers(theirs: Callable[..., Any], engine: Any, *args: Any) -> Any:
+def _with_fp32_buffers(theirs: Function, engine: Any, *args: Any) -> Any:
     """The pipeline's optimizer has buffers for the sums. The config alone is refused fp32 ones."""
     if _sums_by_default(engine):
         engine._config.grad_accum_dtype = "fp32"
@@ -59,7 +57,7 @@ def _with_fp32_buffers(theirs: Callable[..., Any], engine: Any, *args: Any) -> A
 
 
 @torch.no_grad()
-def _sum_in_fp32(theirs: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
+def _sum_in_fp32(theirs: Function, engine: Any, *args: Any, **kwargs: Any) -> None:
     """The other optimizers have none, so the sums wait here until the last micro-batch."""
     if _sums_by_default(engine) and not hasattr(engine.optimizer, "update_hp_grads"):
         sums: dict[Tensor, Tensor] = vars(engine).setdefault("gradient_sums", {})
@@ -77,12 +75,12 @@ def _sum_in_fp32(theirs: Callable[..., None], engine: Any, *args: Any, **kwargs:
 def _plan_sums(plan: Plan, module: ModuleType) -> None:
     """From 0.17.6 on, DeepSpeed sums the gradients of bf16 micro-batches in bf16."""
     engine = module.DeepSpeedEngine
-    if patching.contains(module, "is None: grad_accum_dtype = model_dtype"):
+    if contains(module, "is None: grad_accum_dtype = model_dtype"):
         plan.wrap(engine, "_configure_bf16_optimizer", _with_fp32_buffers)
         plan.wrap(engine, "allreduce_gradients", _sum_in_fp32)
 
 
-def _clip(theirs: Callable[..., Any], engine: Any) -> Any:
+def _clip(theirs: Function, engine: Any) -> Any:
     """In fp32, DeepSpeed's norm has tied weights twice, and no later stage's norms and biases."""
     if getattr(engine, "num_stages", 1) == 1 or engine.has_moe_layers:
         return theirs(engine)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from megatron_kernels.megatron.fused import elementwise, norms, softmax
 from megatron_kernels.megatron.fused.elementwise import DROPOUT_ADD, INFERENCE, TRAINING
-from megatron_kernels.megatron.patching import Fusion, Job, Plan, Session, contains, plain
+from megatron_kernels.megatron.patching import Function, Fusion, Job, Plan, Session, contains, plain
 
 TRANSFORMER, NAME = "megatron.model.transformer", norms.AFTER_SUM
 SOFTMAX, MASKS = "megatron.model.fused_softmax", "megatron.model.utils"
@@ -48,7 +48,7 @@ def is_fused(session: Session, layer: Any) -> bool:
     return layer.layer_type.name == "encoder" or session.decline(NAME, "it has cross attention")
 
 
-def plan_forward(forward: Callable[..., Any], plan: Plan, transformer: ModuleType) -> None:
+def plan_forward(forward: Function, plan: Plan, transformer: ModuleType) -> None:
     if DROPOUT_ADD in plan.session.applied:
         plan.expect_known(transformer, "ParallelTransformerLayer.forward")
         plan.watch(TRANSFORMER, TRAINING, INFERENCE)

@@ -16,7 +16,7 @@ from torch import Tensor
 from megatron_kernels.megatron import patching
 from megatron_kernels.megatron.legacy import head
 from megatron_kernels.megatron.legacy.head import GPT, HALF, LINEAR, Logits
-from megatron_kernels.megatron.patching import Plan, Session, originals, plain
+from megatron_kernels.megatron.patching import Function, Plan, Session, originals, plain
 
 _CAST = "megatron.model.module", "float16_to_fp32"
 _TIED_HEAD = "GPTModelPipe.__init__._logits_helper"
@@ -26,7 +26,7 @@ def engine_forward(
     package: str,
     takes_logits: Callable[[Session, Any], bool],
     session: Session,
-    theirs: Callable[..., Any],
+    theirs: Function,
     engine: Any,
     *inputs: Any,
     **kwargs: Any,
@@ -50,7 +50,7 @@ def engine_forward(
 
 def _stage_forward(
     session: Session,
-    theirs: Callable[..., Any],
+    theirs: Function,
     stage: Any,
     forward_input: Any,
     for_loss: bool = False,
@@ -85,7 +85,7 @@ def _output_weight(session: Session, step: Any) -> Tensor | None:
     return layer.weight if layer.bias is None and not layer.gather_output else None
 
 
-def plan_head(plan: Plan, gpt: ModuleType, forward: Callable[..., Any]) -> None:
+def plan_head(plan: Plan, gpt: ModuleType, forward: Function) -> None:
     """Patches the stage and the engine. `forward` is `engine_forward` for the family."""
     from deepspeed.runtime.engine import DeepSpeedEngine
     from deepspeed.runtime.pipe.engine import PipelineEngine

@@ -4,7 +4,6 @@ A fork computes them in the dtype of a buffer, and bf16 cannot tell 2044 from 20
 """
 
 import sys
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -12,13 +11,13 @@ import torch
 
 from megatron_kernels.megatron import patching
 from megatron_kernels.megatron.legacy.layer import current_job
-from megatron_kernels.megatron.patching import Job, Patch, Plan, Session
+from megatron_kernels.megatron.patching import Function, Job, Patch, Plan, Session
 
 NAME = "fp32-positions"
 MODULES = ("megatron.model.positional_embeddings", "megatron.model.rotary_pos_embedding")
 
 
-def _construct(theirs: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+def _construct(theirs: Function, self: Any, *args: Any, **kwargs: Any) -> None:
     theirs(self, *args, **kwargs)
     self.exact_inv_freq = self.inv_freq.clone()  # no buffer, so never cast or loaded
 
@@ -33,7 +32,7 @@ def _frequencies(self: Any, precision: str) -> torch.Tensor:
     return exact.where(is_rounded, given.float())
 
 
-def _tables(session: Session, theirs: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+def _tables(session: Session, theirs: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
     given, state, precision = self.inv_freq, vars(self), session.conventions.get("positions")
     if precision is None:
         return theirs(self, *args, **kwargs)

@@ -5,7 +5,7 @@ patching/conventions.py has the record. The patches that it steers read `session
 
 import importlib
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ import torch
 
 from megatron_kernels.errors import SettingError
 from megatron_kernels.megatron.legacy import checkpoints, layer, positions
-from megatron_kernels.megatron.patching import Job, Patch, Session, conventions, forks
+from megatron_kernels.megatron.patching import Function, Job, Patch, Session, conventions, forks
 from megatron_kernels.megatron.patching.conventions import Record, Saved, describe
 
 
@@ -120,14 +120,14 @@ def _expect_same_split(job: Job, saved: Saved) -> None:
             )
 
 
-def _initialize(session: Session, theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _initialize(session: Session, theirs: Function, *args: Any, **kwargs: Any) -> Any:
     result, job = theirs(*args, **kwargs), layer.current_job()
     # The scripts in tasks/ start from the second, if the first holds nothing yet.
     settle(session, job.args, job.option("load"), job.option("pretrained_checkpoint"))
     return result
 
 
-def _load(session: Session, theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _load(session: Session, theirs: Function, *args: Any, **kwargs: Any) -> Any:
     job = layer.current_job()
     folder = checkpoints.folder_to_load(job, *args, **kwargs)
     # A script may load other weights than it was started with, such as a teacher's.

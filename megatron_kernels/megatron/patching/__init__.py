@@ -3,5 +3,5 @@
 # ruff: noqa: F401
 from .guards import Mismatch, contains, expect, script_contains
 from .job import Job, is_a
-from .patches import Fusion, Patch, Plan, StandIn, variant, wrap
+from .patches import Function, Fusion, Patch, Plan, StandIn, variant, wrap
 from .session import Options, Session

@@ -11,7 +11,7 @@ from megatron_kernels.megatron.patching.importing import SupplyingLoader
 from megatron_kernels.megatron.patching.job import Job
 from megatron_kernels.megatron.patching.session import Session
 
-Function = Callable[..., Any]
+Function = Callable[..., Any]  # such as `theirs`, the function that a wrapper stands in for
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -8,8 +8,7 @@ from typing import Any
 from unittest import mock
 
 from megatron_kernels.errors import SettingError
-from megatron_kernels.megatron import patching
-from megatron_kernels.megatron.patching import importing
+from megatron_kernels.megatron.patching import Function, importing, wrap
 
 
 class _Parsed(BaseException):
@@ -25,12 +24,12 @@ def on_parsing(finder: importing.Finder, act: Callable[[argparse.Namespace], Non
         act(parsed)
         return parsed, rest
 
-    def parse_args(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def parse_args(theirs: Function, *args: Any, **kwargs: Any) -> Any:
         with mock.patch.object(argparse.ArgumentParser, "parse_known_args", parse_and_act):
-            return original(*args, **kwargs)
+            return theirs(*args, **kwargs)
 
     for name in ("megatron.arguments", "megatron.training.arguments"):
-        finder.after_import[name] = lambda module: patching.wrap(module, "parse_args", parse_args)
+        finder.after_import[name] = lambda module: wrap(module, "parse_args", parse_args)
 
 
 def read(start_script: Callable[[], object]) -> argparse.Namespace:
@@ -41,7 +40,7 @@ def read(start_script: Callable[[], object]) -> argparse.Namespace:
 
     def need_no_gpu(initialize: ModuleType) -> None:
         options = {"allow_no_cuda": True}
-        patching.wrap(initialize, "initialize_megatron", lambda f, *a, **k: f(*a, **k | options))
+        wrap(initialize, "initialize_megatron", lambda f, *a, **k: f(*a, **k | options))
 
     with importing.Finder(is_last=True) as finder:
         on_parsing(finder, stop)

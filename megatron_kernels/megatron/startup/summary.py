@@ -7,7 +7,7 @@ import atexit
 import re
 import textwrap
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -17,7 +17,7 @@ from megatron_kernels import backends
 from megatron_kernels.distributed import devices, failures
 from megatron_kernels.errors import MegatronKernelsError, SettingError
 from megatron_kernels.megatron.environment import transformer_engine
-from megatron_kernels.megatron.patching import Job, Plan, Session, forks
+from megatron_kernels.megatron.patching import Function, Job, Plan, Session, forks
 from megatron_kernels.megatron.patching.session import gather, is_first_rank
 from megatron_kernels.megatron.startup import mends
 
@@ -27,7 +27,7 @@ Line = tuple[str, str]  # a label and a text
 
 
 def plan(plan: Plan, training: ModuleType) -> None:
-    def train_step(session: Session, theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def train_step(session: Session, theirs: Function, *args: Any, **kwargs: Any) -> Any:
         job = Job(training.get_args(), kwargs["model"] if "model" in kwargs else args[2])
         session.steps += 1
         if session.steps == 1:  # in which the kernels are built and checked

@@ -1,6 +1,6 @@
 """Sends each token to the same experts in every run, though rounding would choose others."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_kernels.megatron.patching import is_a
+from megatron_kernels.megatron.patching import Function, is_a
 
 _ROUTERS = ("TopKRouter", "TopKGate")  # megatron-core's and DeepSpeed's
 _CHOOSERS = ((torch, "topk"), (Tensor, "topk"), (torch, "argmax"))
@@ -39,7 +39,7 @@ class Routing:
             ours = partial(self._choose, theirs)
             setattr(owner, name, lambda *args, _ours=ours, **kwargs: _ours(*args, **kwargs))
 
-    def _choose(self, theirs: Callable[..., Any], input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def _choose(self, theirs: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
         result = theirs(input, *args, **kwargs)
         own = result if isinstance(result, Tensor) else result.indices
         if self._replay is None:

@@ -17,9 +17,8 @@ from torch import Tensor
 from megatron_kernels import backends, ops
 from megatron_kernels.attention import choice
 from megatron_kernels.errors import MegatronKernelsError
-from megatron_kernels.megatron import patching
 from megatron_kernels.megatron.environment import apex
-from megatron_kernels.megatron.patching import Job, Session, forks, importing
+from megatron_kernels.megatron.patching import Function, Job, Session, forks, importing, wrap
 from megatron_kernels.megatron.startup import arguments
 from megatron_kernels.megatron.verify import dropout, gradients, measure, replicas
 from megatron_kernels.megatron.verify.arguments import Sandbox
@@ -159,26 +158,26 @@ class Run:
             return
         self._training = training
 
-        def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            result = original(*args, **kwargs)
+        def initialize(theirs: Function, *args: Any, **kwargs: Any) -> Any:
+            result = theirs(*args, **kwargs)
             self.sandbox.move_index_cache(training.get_args())
             self.seen.dtype = training.get_args().params_dtype
             if self.like and forks.fork_on_path():  # their 16-bit checkpoints need not load here
                 training.get_args().load = None
             return result
 
-        def set_up(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            result, given = original(*args, **kwargs), vars(training.get_args())
+        def set_up(theirs: Function, *args: Any, **kwargs: Any) -> Any:
+            result, given = theirs(*args, **kwargs), vars(training.get_args())
             given.update(self.like.progress if self.like else {})
             self.seen.progress = {name: given[name] for name in _PROGRESS if name in given}
             return result
 
-        patching.wrap(training, "initialize_megatron", initialize)
-        patching.wrap(training, "setup_model_and_optimizer", set_up)
-        patching.wrap(training, "train_step", self._step)
+        wrap(training, "initialize_megatron", initialize)
+        wrap(training, "setup_model_and_optimizer", set_up)
+        wrap(training, "train_step", self._step)
         vars(training)["evaluate_and_print_results"] = lambda *args, **kwargs: None
 
-    def _step(self, train_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _step(self, train_step: Function, *args: Any, **kwargs: Any) -> Any:
         seen, launched = self.seen, ops.launch_counts.total()
         rates = self.sandbox.attention_dropout, self.sandbox.hidden_dropout
         step = partial(train_step, *args, **kwargs)
