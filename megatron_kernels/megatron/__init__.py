@@ -126,9 +126,16 @@ def installed() -> Session | None:
 def _patch_module(session: Session, module: ModuleType) -> None:
     if module.__name__.startswith("megatron."):
         session.originals.remember(module)
-    for patch in _FAMILIES[forks.family()]:
-        if isinstance(patch, Patch) and patch.module == module.__name__:
+    family = [patch for patch in _FAMILIES[forks.family()] if isinstance(patch, Patch)]
+    for patch in family:
+        if patch.module == module.__name__:
             patches.apply(session, patch, module)
+    if module.__name__ == "megatron":
+        # A script may have imported DeepSpeed before it put the fork on the path.
+        for patch in family:
+            is_missed = patch.module.startswith("deepspeed.") and patch not in session.tried
+            if is_missed and patch.module in sys.modules:
+                patches.apply(session, patch, sys.modules[patch.module])
 
 
 def _names(given: Iterable[str], action: str, valid: tuple[str, ...]) -> frozenset[str]:

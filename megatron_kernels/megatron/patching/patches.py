@@ -129,7 +129,7 @@ def apply(session: Session, patch: Patch, module: ModuleType, needs_edits: bool 
     if patch.name in session.off or is_alias:  # the module that it forwards to has its own patch
         return
     plan = Plan(session, patch.name)
-    session.fusions += [patch] * isinstance(patch, Fusion)
+    session.tried.append(patch)
     try:
         patch.plan(plan, module)
     except (guards.Mismatch, AttributeError) as error:

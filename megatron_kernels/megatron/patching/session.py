@@ -52,7 +52,7 @@ class Session:
 
         # What came of the patches.
         self.applied: set[str] = set()
-        self.fusions: list[Any] = []  # those of this family's that were tried, applied or not
+        self.tried: list[Any] = []  # each Patch and StandIn whose turn has come, applied or not
         self.refused: dict[str, str] = {}
         self.unknown: dict[str, str] = {}  # why a fusion will step back, if it is ever called
         self.originals = Originals()

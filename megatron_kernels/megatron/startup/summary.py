@@ -17,7 +17,7 @@ from megatron_kernels import backends
 from megatron_kernels.distributed import devices, failures
 from megatron_kernels.errors import MegatronKernelsError, SettingError
 from megatron_kernels.megatron.environment import transformer_engine
-from megatron_kernels.megatron.patching import Function, Job, Plan, Session, forks
+from megatron_kernels.megatron.patching import Function, Fusion, Job, Plan, Session, forks
 from megatron_kernels.megatron.patching.session import gather, is_first_rank
 from megatron_kernels.megatron.startup import mends
 
@@ -74,7 +74,8 @@ def _after_first_step(session: Session, job: Job) -> None:
     trials = {str(problem): verdict.obstacle for problem, verdict in session.verdicts.items()}
     ranks = gather((list(_facts(session, job)), trials))
     facts = list(dict.fromkeys(line for lines, _ in ranks for line in lines))
-    unused = [fusion for fusion in session.fusions if ("fused", fusion.name) not in facts]
+    fusions = [patch for patch in session.tried if isinstance(patch, Fusion)]
+    unused = [fusion for fusion in fusions if ("fused", fusion.name) not in facts]
     for fusion in unused:
         if why := fusion.ruled_out_by(job):
             facts.append(("not used", f"{fusion.name}: {why}"))
@@ -122,7 +123,8 @@ def _facts(session: Session, job: Job) -> Iterator[Line]:
     yield "backend", backend.name + ("" if backend.compiled else " (plain formulas, no kernels)")
     yield "fork", forks.name()
     yield from (("fused", name) for name in session.fused)
-    others = {*session.refused, *session.fused, *(fusion.name for fusion in session.fusions)}
+    fusions = {patch.name for patch in session.tried if isinstance(patch, Fusion)}
+    others = {*session.refused, *session.fused, *fusions}
     yield from (("fixes", name) for name in session.applied - others)
     passed = (verdict for verdict in session.verdicts.values() if not verdict.obstacle)
     yield from (("attention", verdict.kernel.lower()) for verdict in passed)
