@@ -2,7 +2,10 @@
 
 import sys
 
+import torch
 from distributed import launching
+
+from megatron_kernels.megatron.startup import summary
 
 LATE_PATH = """
 import sys, deepspeed.runtime.engine, megatron_kernels.megatron as ours
@@ -31,3 +34,14 @@ def test_deepspeed_is_mended_if_it_is_imported_before_the_fork_is_on_the_path(tm
         (tmp_path / name).write_text(text)
     words = "-m", "megatron_kernels", "run", tmp_path / "tools/script.py", tmp_path
     assert launching.run([sys.executable, *words]).stdout == "wrapped once\nTrue\n"
+
+
+def test_a_supplied_fusion_is_listed_once_it_is_called_and_never_as_a_fix(mock, monkeypatch):
+    name = "fused_weight_gradient_mlp_cuda"
+    monkeypatch.delitem(sys.modules, name, raising=False)
+    extension = mock.load("accumulation", name)
+    del sys.modules[name]
+    assert "accumulation" in mock.session.applied
+    assert "accumulation" not in summary.so_far(mock.session)
+    extension.wgrad_gemm_accum_fp32(*torch.ones(3, 2, 2))
+    assert summary.so_far(mock.session).split()[1:] == ["fused", "accumulation"]

@@ -197,7 +197,7 @@ def _is_built(extension: str) -> bool:
     return built is not None
 
 
-def _lacks_gradient_sums() -> bool:
+def _lacks_sums() -> bool:
     return (forks.fork_on_path() or forks.is_megatron_lm()) and not _is_built(_GRADIENT_SUMS)
 
 
@@ -239,7 +239,7 @@ PATCHES: tuple[Patch | StandIn, ...] = (
     Patch("apex", "apex.optimizers", _plan_unbuilt),
     Patch("apex", "apex.multi_tensor_apply", _plan_unbuilt),
     StandIn("apex", "amp_C", _amp_c, partial(_is_missing, "amp_C"), shadows=True),
-    StandIn("accumulation", _GRADIENT_SUMS, _gradient_sums, _lacks_gradient_sums, shadows=True),
+    StandIn("accumulation", _GRADIENT_SUMS, _gradient_sums, _lacks_sums, True, is_fusion=True),
     # The forks only import it, and with an apex Megatron-LM does not start without it.
     StandIn("apex", _GRADIENT_SUMS, _gradient_sums, partial(_is_missing, _GRADIENT_SUMS), True),
 )

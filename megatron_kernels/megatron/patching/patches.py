@@ -24,6 +24,7 @@ class Patch:
     name: str
     module: str
     plan: Callable[["Plan", ModuleType], None]
+    is_fusion = False
 
     @classmethod
     def wrapping(cls, name: str, module: str, function: str, wrapper: Function) -> "Patch":
@@ -40,6 +41,7 @@ class Patch:
 class Fusion(Patch):
     """A patch that computes what the fork does, in less time. `--disable kernels` leaves it out."""
 
+    is_fusion = True
     # Names what keeps the model from calling its forward at all, which that forward cannot say.
     # It is asked only after a step in which the fusion was not called.
     ruled_out_by: Callable[[Job], str | None] = lambda job: None
@@ -59,6 +61,7 @@ class StandIn:
     contents: Callable[[Session], Mapping[str, object]]
     offered: Callable[[], bool] = forks.fork_on_path
     shadows: bool = False
+    is_fusion: bool = False  # the summary then lists it only if it is called
 
 
 class Plan:
@@ -155,6 +158,7 @@ def loader_for(
     """Returns a loader of the first stand-in on offer for the module that `like` is for."""
 
     def contents(stand_in: StandIn) -> Mapping[str, object]:
+        session.tried.append(stand_in)
         session.applied.add(stand_in.name)
         return stand_in.contents(session)
 

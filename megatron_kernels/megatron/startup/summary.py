@@ -123,9 +123,8 @@ def _facts(session: Session, job: Job) -> Iterator[Line]:
     yield "backend", backend.name + ("" if backend.compiled else " (plain formulas, no kernels)")
     yield "fork", forks.name()
     yield from (("fused", name) for name in session.fused)
-    fusions = {patch.name for patch in session.tried if isinstance(patch, Fusion)}
-    others = {*session.refused, *session.fused, *fusions}
-    yield from (("fixes", name) for name in session.applied - others)
+    fusions = {patch.name for patch in session.tried if patch.is_fusion}
+    yield from (("fixes", name) for name in session.applied - fusions - session.refused.keys())
     passed = (verdict for verdict in session.verdicts.values() if not verdict.obstacle)
     yield from (("attention", verdict.kernel.lower()) for verdict in passed)
     yield from (("disabled", name) for name in session.options.disabled)
