@@ -10,6 +10,7 @@ from megatron_kernels.megatron.deepspeedai import flash
 from megatron_kernels.megatron.environment import extensions
 from megatron_kernels.megatron.fused import elementwise
 from megatron_kernels.megatron.patching import Options, Session
+from megatron_kernels.megatron.verify import dropout
 
 SESSION = Session(Options())
 SESSION.applied.add("extensions")
@@ -114,3 +115,9 @@ def test_flash_attention_aligns_its_causal_mask_as_decoding_needs(sq):
     scores = torch.einsum("qbhd,kbhd->bhqk", q, k).masked_fill(future(sq, 5), -torch.inf) / 2
     expected = torch.einsum("bhqk,kbhd->qbhd", scores.softmax(-1), v)
     torch.testing.assert_close(flash.FlashAttention(SESSION, True, 0.0).attend(q, k, v), expected)
+
+
+@pytest.mark.parametrize("kind", [flash.FlashAttention, flash.TritonAttention])
+def test_verify_switches_the_dropout_of_either_flash_attention_on(kind):
+    dropout.switch_on([module := kind(SESSION, True, 0.0)], 0.25, 0.0, fuses_sums=True)
+    assert module.dropout_p == 0.25

@@ -18,6 +18,7 @@ from torch import Tensor
 
 import megatron_kernels as mk
 from megatron_kernels.attention import choice, kernels, masks
+from megatron_kernels.megatron.patching import is_a
 
 Op = Callable[..., Any]
 # A call's dropout rate, and a function that returns its mask times its scale.
@@ -35,7 +36,7 @@ def switch_on(modules: Iterable[Any], attention: float, hidden: float, fuses_sum
         state = vars(module)
         if hasattr(getattr(module, "attention_dropout", None), "p"):
             module.attention_dropout.p = attention
-        if type(module).__name__ == "FlashAttention":
+        if is_a(module, "FlashAttention"):
             state["dropout_p"] = attention
         if "bias_dropout_fusion" in state:
             state["hidden_dropout"] = hidden
