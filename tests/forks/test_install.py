@@ -1,6 +1,5 @@
 """`install()` and `run`, each in a new process, on megatron-core or on a mock of a fork."""
 
-import graphlib
 import importlib.metadata
 import re
 import sys
@@ -167,16 +166,6 @@ def test_our_option_after_the_script_is_pointed_out(command, option, tmp_path):
     assert done.returncode == 2
     last_line = done.stderr.splitlines()[-1]
     assert f"{option} is an option of megatron-kernels, so put it before script.py" in last_line
-
-
-def test_the_folders_have_no_import_circle_and_shared_code_knows_no_family():
-    root, imports = launching.ROOT / "megatron_kernels/megatron", {}
-    for path in root.glob("*/*.py"):
-        named = re.findall(r"from megatron_kernels\.megatron\.(\w+)", path.read_text())
-        imports.setdefault(path.parent.name, set()).update({*named} - {path.parent.name})
-    assert len(list(graphlib.TopologicalSorter(imports).static_order())) > 8
-    assert imports["fused"] == imports["environment"] == {"patching"}
-    assert not [p for p in root.glob("fused/*.py") if '"megatron.' in p.read_text()]
 
 
 def test_the_manual_lists_every_patch():

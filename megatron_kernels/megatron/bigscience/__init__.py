@@ -1,5 +1,5 @@
 """bigscience-workshop's fork of Megatron-DeepSpeed, and TurkuNLP's, which descends from it."""
 
-from . import attention, fixes, head, layer
+from . import attention, choices, fixes, head, layer
 
-PATCHES = [patch for part in (attention, layer, head, fixes) for patch in part.PATCHES]
+PATCHES = [patch for part in (attention, layer, head, choices, fixes) for patch in part.PATCHES]

@@ -4,6 +4,7 @@ from . import (
     adamw,
     argonne,
     attention,
+    choices,
     documents,
     fixes,
     flash,
@@ -17,5 +18,5 @@ from . import (
 )
 
 _FUSED = (linear, rotary, attention, layer, head, flash)
-_FIXES = (rope, documents, sequence, fixes, adamw, argonne, hf_converter)
+_FIXES = (choices, rope, documents, sequence, fixes, adamw, argonne, hf_converter)
 PATCHES = [patch for part in (*_FUSED, *_FIXES) for patch in part.PATCHES]

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from megatron_kernels.errors import MegatronKernelsError
 from megatron_kernels.megatron import patching
-from megatron_kernels.megatron.deepspeedai import llama_config
+from megatron_kernels.megatron.deepspeedai import choices, llama_config
 from megatron_kernels.megatron.legacy import layer, record
 from megatron_kernels.megatron.patching import Function, Patch, Plan, Session, guards
 from megatron_kernels.megatron.patching.fingerprints import fingerprint
@@ -41,7 +41,7 @@ def _initialize(session: Session, theirs: Function, *args: Any, **kwargs: Any) -
     given.finetune = True
     _repair(script, given, config)
     if not given.to_hf_ckpt and given.load:  # which the script does not read
-        record.settle(session, given)
+        record.settle(choices.of_job, session, given)
     own = "thirds" if layer.slices_in_thirds(sys.modules[layer.TRANSFORMER]) else "heads"
     is_grouped = given.num_key_value_heads != given.num_attention_heads
     if not is_grouped and session.conventions.get("qkv", own) == "thirds":

@@ -46,6 +46,18 @@ def _tables(session: Session, theirs: Function, self: Any, *args: Any, **kwargs:
     return tables
 
 
+def kind(job: Job) -> str | None:
+    """Returns the job's kind of position embedding, such as "rotary" or "alibi", if it says."""
+    if job.option("use_rotary_position_embeddings"):
+        return "rotary"
+    return getattr(job.option("position_embedding_type"), "name", None)
+
+
+def are_outside(job: Job) -> bool:
+    """Says whether the angles are computed once, outside the model, as for a pipeline model."""
+    return bool(job.option("deepspeed") and not job.option("no_pipeline_parallel", True))
+
+
 def _registers_buffer(module: ModuleType | None) -> bool:
     return module is not None and patching.contains(module.RotaryEmbedding, "register_buffer(")
 

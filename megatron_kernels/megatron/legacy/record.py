@@ -5,7 +5,7 @@ patching/conventions.py has the record. The patches that it steers read `session
 
 import importlib
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,47 +14,43 @@ import torch
 
 from megatron_kernels.errors import SettingError
 from megatron_kernels.megatron.legacy import checkpoints, layer, positions
-from megatron_kernels.megatron.patching import Function, Job, Patch, Session, conventions, forks
+from megatron_kernels.megatron.patching import Function, Job, Patch, Session, conventions
 from megatron_kernels.megatron.patching.conventions import Record, Saved, describe
 
 
-class _Choice(NamedTuple):
-    name: str  # of a convention
-    forks: str  # what the fork computes in this job, if left alone
-    right: str  # what a new model gets
-    patch: str  # which can give it the `others`
-    others: tuple[str, ...] = ()
+class Choice(NamedTuple):
+    """One convention that matters to a job. Each family yields its own, from `choices.py`."""
+
+    name: str
+    forks: str  # the value that the fork computes in this job, if left alone
+    right: str  # the value that a new model gets
+    patch: str  # the patch that can change the fork's value
+    others: tuple[str, ...] = ()  # the values that this patch can give
+    is_in_weights: bool = False  # a checkpoint with no record holds tensors that decide it
 
 
-def _choices(job: Job) -> Iterator[_Choice]:
-    transformer = importlib.import_module(layer.TRANSFORMER)  # and with it the rotary embedding
-    is_bigscience = forks.family() == "bigscience"
+Choices = Callable[[Job], Iterator[Choice]]
+
+
+def order_of_qkv(job: Job, may_reorder: bool) -> Iterator[Choice]:
+    transformer = importlib.import_module(layer.TRANSFORMER)
     if job.option("num_key_value_heads") in (False, job.args.num_attention_heads):
         order = "thirds" if layer.slices_in_thirds(transformer) else "heads"
-        is_fixed = is_bigscience or job.option("ds_sequence_parallel_fpdt")
-        yield _Choice("qkv", order, order, "qkv-order", () if is_fixed else ("heads", "thirds"))
-    kind = getattr(job.option("position_embedding_type"), "name", None)
-    if kind == "alibi":
-        yield _Choice("positions", "rounded", "fp32", positions.NAME, ("fp32",))
-    if kind != "rotary" and not job.option("use_rotary_position_embeddings"):
-        return
-    # deepspeedai's pipeline model computes its angles once, outside the model.
-    is_outside = job.option("deepspeed") and not job.option("no_pipeline_parallel", True)
-    has_buffer = positions.has_buffer()
-    rounds = has_buffer and not is_outside and positions.casts_buffers(job)
-    precisions = ("fp32", "rounded") * has_buffer
-    yield _Choice("positions", "rounded" if rounds else "fp32", "fp32", positions.NAME, precisions)
-    if is_bigscience:
-        return
-    is_split, has_tables = job.option("ds_sequence_parallel_size", 1) > 1, positions.has_tables()
-    uses_tables = is_outside or is_split or job.option("force_ds_sequence_parallel")
-    rotary = "cosines" if has_tables and not uses_tables else "angles"
-    yield _Choice("rotary", rotary, "angles", "rope-angles", ("angles",))
-    offsets = "rank" if is_split and not has_tables else "sequence"
-    yield _Choice("offsets", offsets, "sequence", "rope-offsets", ("sequence",))
+        yield Choice("qkv", order, order, "qkv-order", ("heads", "thirds") if may_reorder else ())
 
 
-def _asked(session: Session, choice: _Choice) -> dict[str, Any]:
+def precision_of_positions(job: Job) -> Iterator[Choice]:
+    importlib.import_module(layer.TRANSFORMER)  # and with it the rotary embedding
+    if positions.kind(job) == "alibi":
+        yield Choice("positions", "rounded", "fp32", positions.NAME, ("fp32",))
+    elif positions.kind(job) == "rotary":
+        has_buffer = positions.has_buffer()
+        rounds = has_buffer and not positions.are_outside(job) and positions.casts_buffers(job)
+        others = ("fp32", "rounded") if has_buffer else ()
+        yield Choice("positions", "rounded" if rounds else "fp32", "fp32", positions.NAME, others)
+
+
+def _asked(session: Session, choice: Choice) -> dict[str, Any]:
     if choice.patch in session.options.enabled:
         return {"asked": choice.right, "option": f"--enable {choice.patch}"}
     if choice.patch in session.options.disabled:
@@ -62,13 +58,14 @@ def _asked(session: Session, choice: _Choice) -> dict[str, Any]:
     return {}
 
 
-def settle(session: Session, args: Namespace, *folders: str | None) -> None:
+def settle(choices: Choices, session: Session, args: Namespace, *folders: str | None) -> None:
     """Gives the job the function of the first checkpoint in these folders, or a new model's."""
     job = Job(args)
-    record = Record(session, args, partial(_read, job, *folders))
-    for choice in _choices(job):
+    record = Record(session, args, partial(_read, choices, job, *folders))
+    for choice in choices(job):
         asked = _asked(session, choice)
-        if _takes_stored_frequencies(record, choice) and not asked:
+        is_unrecorded = record.path is not None and choice.name not in record.stored
+        if is_unrecorded and choice.is_in_weights and not asked:
             session.note("positions in fp32, with the checkpoint's own frequencies", "model")
             continue
         value = record.settle(choice.name, new=choice.right, unrecorded=choice.forks, **asked)
@@ -91,22 +88,16 @@ def settle(session: Session, args: Namespace, *folders: str | None) -> None:
             )
 
 
-def _takes_stored_frequencies(record: Record, choice: _Choice) -> bool:
-    """BigScience's checkpoints hold them, rounded or not, so no record can stand in for those."""
-    is_unrecorded = record.path is not None and choice.name not in record.stored
-    return is_unrecorded and choice.forks == "fp32" and forks.family() == "bigscience"
-
-
-def _read(job: Job, *folders: str | None) -> Saved | None:
+def _read(choices: Choices, job: Job, *folders: str | None) -> Saved | None:
     found = (checkpoints.saved_in(job, Path(folder)) for folder in folders if folder)
     if saved := next(filter(None, found), None):
-        _expect_same_split(job, saved)
+        _expect_same_split(choices, job, saved)
     return saved
 
 
-def _expect_same_split(job: Job, saved: Saved) -> None:
+def _expect_same_split(choices: Choices, job: Job, saved: Saved) -> None:
     """Refuses to change the number of ranks, where the meaning of the weights depends on it."""
-    values = {choice.name: choice.forks for choice in _choices(job) if choice.name == "qkv"}
+    values = {choice.name: choice.forks for choice in choices(job) if choice.name == "qkv"}
     values.update(conventions.read(saved))
     for name, value, size in (
         ("qkv", "thirds", "tensor_model_parallel_size"),
@@ -120,19 +111,19 @@ def _expect_same_split(job: Job, saved: Saved) -> None:
             )
 
 
-def _initialize(session: Session, theirs: Function, *args: Any, **kwargs: Any) -> Any:
+def _initialize(choices: Choices, session: Session, theirs: Any, *args: Any, **kwargs: Any) -> Any:
     result, job = theirs(*args, **kwargs), layer.current_job()
     # The scripts in tasks/ start from the second, if the first holds nothing yet.
-    settle(session, job.args, job.option("load"), job.option("pretrained_checkpoint"))
+    settle(choices, session, job.args, job.option("load"), job.option("pretrained_checkpoint"))
     return result
 
 
-def _load(session: Session, theirs: Function, *args: Any, **kwargs: Any) -> Any:
+def _load(choices: Choices, session: Session, theirs: Function, *args: Any, **kwargs: Any) -> Any:
     job = layer.current_job()
     folder = checkpoints.folder_to_load(job, *args, **kwargs)
     # A script may load other weights than it was started with, such as a teacher's.
-    record = Record(Session(session.options), Namespace(), partial(_read, job, folder))
-    for choice in _choices(job) if record.path else ():
+    record = Record(Session(session.options), Namespace(), partial(_read, choices, job, folder))
+    for choice in choices(job) if record.path else ():
         needed = record.stored.get(choice.name, _asked(session, choice).get("asked", choice.forks))
         if (own := session.conventions.get(choice.name, needed)) != needed:
             action = "enable" if needed == choice.right else "disable"
@@ -144,7 +135,9 @@ def _load(session: Session, theirs: Function, *args: Any, **kwargs: Any) -> Any:
     return theirs(*args, **kwargs)
 
 
-PATCHES = (
-    Patch.forwarding("conventions", "megatron.initialize", "initialize_megatron", _initialize),
-    Patch.forwarding("conventions", "megatron.checkpointing", "load_checkpoint", _load),
-)
+def patches(choices: Choices) -> tuple[Patch, Patch]:
+    initialize, load = partial(_initialize, choices), partial(_load, choices)
+    return (
+        Patch.forwarding("conventions", "megatron.initialize", "initialize_megatron", initialize),
+        Patch.forwarding("conventions", "megatron.checkpointing", "load_checkpoint", load),
+    )
