@@ -103,8 +103,24 @@ for ours, theirs in zip(part.parameters(), whole.parameters()):
     torch.testing.assert_close(ours.grad, theirs.grad)
 engine = training.setup_model_and_optimizer()[0][0]
 assert not engine.is_pipe_partitioned and not engine.is_grad_partitioned
+"""
+# Both ranks have the same default generator, as in the fork, and their own in the tracker.
+DROPPED = """
+from types import SimpleNamespace as Bag
+sys.modules["megatron.model.transformer"] = Bag(tensor_parallel=deepspeed.checkpointing)
+deepspeed.checkpointing.get_cuda_rng_tracker().add("model-parallel-rng", 7 + dist.get_rank())
+torch.manual_seed(0)
+from megatron.model.gpt_model import ParallelTransformerLayerPipe
+masks = [torch.empty(100), torch.empty(100)]
+dist.all_gather(masks, ParallelTransformerLayerPipe()(torch.ones(100)))
+assert not torch.equal(*masks), "the ranks drop the same elements of different tokens"
 if dist.get_rank() == 0:
     print("got 1")
+"""
+LAYER = """
+import torch
+class GPTModel(torch.nn.Module): pass
+class ParallelTransformerLayerPipe(torch.nn.Dropout): pass
 """
 TRAINING = """
 from types import SimpleNamespace as Bag
@@ -118,5 +134,7 @@ def setup_model_and_optimizer(): return [Bag(is_pipe_partitioned=True)], None, N
 def test_ranks_that_split_the_layers_or_the_sequence_get_one_ranks_gradients(tmp_path):
     arguments = "import argparse\n"
     arguments += "def get_args(): return argparse.Namespace(sequence_parallel=1, deepspeed=1)"
-    files = {"training.py": TRAINING, "global_vars.py": arguments}
-    assert run(tmp_path, START + STAGES + SPLIT, files, "--disable=startup", ranks=2) == [1]
+    files = {"training.py": TRAINING, "global_vars.py": arguments, "model/gpt_model.py": LAYER}
+    assert run(tmp_path, START + STAGES + SPLIT + DROPPED, files, "--disable=startup", ranks=2) == [
+        1
+    ]
