@@ -30,7 +30,8 @@ PATCHES = list(dict.fromkeys(patch for family in _FAMILIES.values() for patch in
 FUSIONS = [patch for patch in PATCHES if isinstance(patch, Fusion)]
 NAMES = (*dict.fromkeys(patch.name for patch in (*FUSIONS, *PATCHES)), STARTUP_CHECK)
 OPT_IN = ("linear-cross-entropy", "given-options")
-# These follow the weights. `enable` gives them to a checkpoint that has no record.
+# A checkpoint records whether it was trained with these. `enable` applies them to one that is
+# too old to say.
 FOLLOWING = ("rope-angles", "rope-offsets", "fp32-positions")
 
 
@@ -56,7 +57,7 @@ def install(
             "megatron is already imported; call megatron_kernels.install() before that import, "
             "or start the script with `megatron-kernels run`"
         )
-    if session:  # which `verify` may be holding
+    if session:  # it is changed in place, since `verify` may be holding it
         session.options, session.off = options, _switched_off(options)
         session.applied -= session.off
     else:
@@ -106,7 +107,7 @@ def start(options: Options, *, prints_summary: bool = True) -> Session:
             finder.after_import[patch.module] = patch_module
     for code in guards.known:
         name = code.partition(":")[0]
-        for each in (name, name.rpartition(".")[0]):  # its package exports it
+        for each in (name, name.rpartition(".")[0]):  # the package may export that code too
             finder.after_import[each] = patch_module
     session.cleanup.enter_context(finder)
     for name in finder.after_import:
@@ -118,7 +119,7 @@ def start(options: Options, *, prints_summary: bool = True) -> Session:
 
 
 def installed() -> Session | None:
-    """Returns the session of the last `install()`, which its import hook holds."""
+    """Returns the session of the last `install()`. Its import hook is what keeps it."""
     hooks = (hook for hook in sys.meta_path if isinstance(hook, importing.Finder))
     return next((hook.owner for hook in hooks if isinstance(hook.owner, Session)), None)
 

@@ -74,7 +74,7 @@ def _bias(session: Session, self: Any, values: Tensor, dtype: torch.dtype) -> al
         heads = transformer.get_args().num_attention_heads
         return transformer.ParallelTransformerLayer._build_alibi_tensor(length, heads, 1)
 
-    # Rounded, so that the layers find each other's features in the cache.
+    # The unit is rounded so that all layers have the same one, and share a cache entry.
     slopes = alibi.slopes_of(values, build, unit=round(self.norm_factor / divisor, 9))
     if slopes is None and dtype != torch.float32:
         session.note("the layers' bias is not plain ALiBi, and is added as the script gives it")

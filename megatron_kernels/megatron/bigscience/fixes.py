@@ -22,6 +22,7 @@ def _plan_numpy_float(plan: Plan, _: ModuleType) -> None:
 
 
 def _plan_single_config(plan: Plan, training: ModuleType) -> None:
+    """The fork passes its config both directly and in `args`, which DeepSpeed now refuses."""
     if not contains(training, "config=config", "args=args"):
         return
 
@@ -50,7 +51,7 @@ def _plan_given_mask(plan: Plan, fused_softmax: ModuleType) -> None:
 
 
 def _pass_masks_on(theirs: Function, *args: Any, **kwargs: Any) -> None:
-    """Has the pipeline model hand a batch's mask from layer to layer, as it does for prefixes."""
+    """Has the pipeline model hand a batch's mask from layer to layer, as in a prefix LM."""
     if (job := current_job()).args.reset_attention_mask:
         job.args.pretrain_causal_attention = False
     theirs(*args, **kwargs)

@@ -48,7 +48,7 @@ def forward(
 def _one_row(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, packed: Any) -> tuple[Any, ...]:
     """Returns packed sequences, which are [tokens, heads, features], as a row of documents.
 
-    Padding joins the sequence before it, which is causal and so does not see it.
+    Padding counts as part of the sequence before it, whose tokens come earlier and cannot see it.
     """
     padded, tokens = getattr(packed, "cu_seqlens_q_padded", None), len(q)
     bounds = F.pad((packed.cu_seqlens_q if padded is None else padded).int(), (0, 1), value=tokens)

@@ -1,7 +1,7 @@
 """Options of the model that Megatron-LM accepts and then ignores.
 
-A new model obeys each, or is refused. Its checkpoint records the values, which then follow the
-weights. A checkpoint with no record goes on as Megatron-LM would have it.
+A new model obeys each, or is refused. Its checkpoint records the values, and a job that loads it
+uses those. A checkpoint with no record computes what Megatron-LM alone would.
 """
 
 import contextlib
@@ -58,7 +58,7 @@ def _find(args: Namespace) -> Saved | None:
 
 
 def _beyond_mending(job: Job) -> Iterator[str]:
-    """Yields a sentence for each option that no code of core's would obey."""
+    """Yields a sentence for each given option that core has no code for, so it is refused."""
     if given := job.given("apply_residual_connection_post_layernorm"):
         yield f"megatron-core ignores {given}"
     if job.option("openai_gelu") and not (job.option("bias_gelu_fusion") or job.option("swiglu")):
@@ -77,7 +77,7 @@ def _fusion_clamps() -> bool:
 
 
 class _Options:
-    """Reads the record once the ranks have met, and applies it when a model is built."""
+    """Reads the record after `initialize_megatron`, and applies it when a model is built."""
 
     def __init__(self, session: Session, get_args: Callable[[], Namespace]) -> None:
         self._session, self._get_args = session, get_args
@@ -121,7 +121,10 @@ class _Options:
             raise SettingError(f"{error}. To change the model on purpose, {remedy}") from None
 
     def check_loaded(self, theirs: Function, saved: Any, *args: Any, **kwargs: Any) -> Any:
-        """Stops a model that was built as a new one, if a local checkpoint then needs another."""
+        """Stops the job if a node-local checkpoint needs other values than the model was given.
+
+        Such a checkpoint is found only after the model has been built.
+        """
         if self._record and self._record.path is None and ANEW in self._session.off:
             stored = conventions.read(Saved("the local checkpoint", saved))
             for name, unrecorded in self._unrecorded.items():

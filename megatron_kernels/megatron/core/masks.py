@@ -1,4 +1,4 @@
-"""Brings the window and the documents' mask to attention, whoever computes it."""
+"""Makes every implementation of attention obey the sliding window and the document mask."""
 
 import sys
 from argparse import Namespace
@@ -19,7 +19,8 @@ from megatron_kernels.megatron.patching import Function, Job, Patch, Plan, Sessi
 DOCUMENTS = "document-masks"
 _GLOBALS = "megatron.training.global_vars"
 _PACKING = "from Megatron-LM 0.19 on, --dataloader-inter-document-masking"
-# With the second, the script never calls the model's forward.
+# With the first, the model may not see every end-of-document token. With the second, the script
+# never calls the model's forward.
 _WITHOUT_ALL_TOKENS = ("allow_ambiguous_pad_tokens", "overlap_moe_expert_parallel_comm")
 
 
@@ -56,10 +57,10 @@ def _validate(session: Session, theirs: Function, args: Any, *rest: Any, **named
             f"most and no virtual ones, or, {_PACKING}. If your script gives every stage its "
             f"mask, add `--disable {DOCUMENTS}`"
         )
-    # In these, the model does not get all the tokens that end a document.
+    # In these cases, the model cannot find the documents from its own input tokens.
     is_split = args.pipeline_model_parallel_size > 1 or args.context_parallel_size > 1
     may_lose_ends = is_split or Job(args).given(*_WITHOUT_ALL_TOKENS)
-    has_graphs = Job(args).option("cuda_graph_impl", "none") != "none"  # of plain tensors only
+    has_graphs = Job(args).option("cuda_graph_impl", "none") != "none"  # no DocumentMask there
     if (may_lose_ends or has_graphs) and not args.create_attention_mask_in_dataloader:
         args.create_attention_mask_in_dataloader = True
         session.note("the data loader creates the mask, since --reset-attention-mask needs it")
@@ -75,7 +76,7 @@ def _find_documents(
     *rest: Any,
     **named: Any,
 ) -> Any:
-    """Gives a model that got no mask the bounds of its documents, from their last tokens."""
+    """Gives a model that got no mask a document mask, made from its end-of-document tokens."""
     is_special = any(map(named.get, ("packed_seq_params", "inference_context", "inference_params")))
     if attention_mask is None and input_ids is not None and not is_special and _needs_mask():
         ends = input_ids == sys.modules[_GLOBALS].get_tokenizer().eod

@@ -24,6 +24,7 @@ def _copies(hybrid: Any) -> Iterator[tuple[Any, Tensor, Tensor]]:
 
 
 def _hand_over(hybrid: Any) -> None:
+    """Gives the loaded state, and the fp32 weights in it, to the optimizer of each device."""
     for optimizer, copy, weight in _copies(hybrid):
         if state := hybrid.state.get(weight):
             copy.data.copy_(state.pop("master_param", copy))

@@ -16,8 +16,8 @@ _LARGEST = 2**31 - 1  # elements; up to torch 2.8, the fused kernel overruns a l
 class FusedSteps:
     """Makes torch's Adam fused during each step only, so that checkpoints are unchanged.
 
-    The fused kernel wants the step counts on the GPU, and core wants them on the host. Both count,
-    since a copy from one to the other would wait for the GPU.
+    The fused kernel wants the step counts on the GPU, and core wants them on the host. They are
+    advanced in both places, since copying them back would wait for the GPU.
     """
 
     def __init__(self, session: Session, optimizer: torch.optim.Optimizer) -> None:
@@ -87,7 +87,7 @@ def _plan_clipping(plan: Plan, utilities: ModuleType) -> None:
 
 
 def _state_dict(theirs: Function, self: Any) -> Any:
-    """Gives a new Adam its empty state. Core asks for that before it loads, and else crashes."""
+    """Gives a new Adam a state of zeros. Core reads the state before a load, and needs one."""
     adam = self.optimizer
     if type(adam) in _TORCHS and not adam.state:
         for weight in (weight for group in adam.param_groups for weight in group["params"]):

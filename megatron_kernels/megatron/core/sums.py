@@ -25,6 +25,8 @@ def _plan_residual(plan: Plan, module: ModuleType) -> None:
 
 
 def _plan_pipeline(plan: Plan, module: ModuleType) -> None:
+    """Sends an fp32 residual between pipeline stages in fp32, as newer cores do."""
+
     def complete(theirs: Function, config: Any) -> None:
         theirs(config)
         if config.fp32_residual_connection and config.pipeline_dtype:

@@ -32,7 +32,7 @@ def _forward(
     """Replaces ParallelAttention.forward, taking Q, K and V as views.
 
     Their gradient then takes one write, where the fork's slices take five. `thirds` is the fork's
-    order of the three, which need not be that of the weights.
+    order: all of Q, then K, then V, or else head by head. A checkpoint may have the other one.
     """
     stored = session.conventions.get("qkv", "thirds" if thirds else "heads") == "thirds"
     if inference_params or not _splits_qkv(session, self):
@@ -104,7 +104,7 @@ def _split(self: Any, mixed: Tensor, thirds: bool) -> tuple[Tensor, ...]:
 
 
 def _in_the_forks_order(self: Any, stored: bool, thirds: bool) -> Any:
-    """Returns attention whose projection has a key for each head, in the fork's order."""
+    """Returns a copy of the module whose projection is in the fork's order, and not grouped."""
 
     def project(x: Tensor) -> tuple[Tensor, Tensor | None]:
         mixed, bias = self.query_key_value(x)

@@ -14,7 +14,7 @@ NAME = "document-masks"
 
 
 def _initialize(session: Session, theirs: Function, *args: Any, **kwargs: Any) -> Any:
-    """Takes back the flags for flash attention, under which the scripts make no mask at all."""
+    """Clears the flags for flash attention, since with them the scripts make no mask at all."""
     result, job = theirs(*args, **kwargs), current_job()
     if not job.option("reset_attention_mask"):
         return result
@@ -39,7 +39,7 @@ def _embed(theirs: Function, self: Any, inputs: Any, **kwargs: Any) -> Any:
 
 
 def _layer(theirs: Function, self: Any, inputs: Any, **kwargs: Any) -> Any:
-    """The fork's layer takes a mask, but passes it on to the final norm and not past experts."""
+    """Passes the mask to the next layer, also past experts, but not to the final norm."""
     outputs = theirs(self, inputs, **kwargs)
     if not (isinstance(inputs, tuple) and len(inputs) > 1 and inputs[1].dtype == torch.bool):
         return outputs

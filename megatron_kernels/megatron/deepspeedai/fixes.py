@@ -59,7 +59,8 @@ def _name_cross_attention_mask(
 
 
 def _plan_t5(plan: Plan, t5_model: ModuleType) -> None:
-    # The fork's own script crashes on this line. One that works may have trained checkpoints.
+    # Only the fork's own script is mended, which crashes on this line. A script that works may
+    # have trained checkpoints without the mask, and their model must not change.
     if not patching.script_contains("lm_loss_ = output_tensor.float()"):
         return
     if not patching.contains(t5_model.T5Model, "enc_moe_losses if self.return_moe_loss else"):

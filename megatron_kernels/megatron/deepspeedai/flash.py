@@ -22,7 +22,7 @@ from megatron_kernels.megatron.patching import Function, Fusion, Job, Plan, Sess
 
 NAME = "flash-sdpa"
 _BUILDER = "use_flash_attn_builder"
-# For each of the other flags, what the fork imports, or sets to None.
+# For each other flag, the function that the fork imports for it. It is None without the package.
 _FUNCTIONS = {
     "use_flash_attn_v1": "flash_attn_unpadded_func",
     "use_flash_attn_v2": "flash_attn_varlen_func",

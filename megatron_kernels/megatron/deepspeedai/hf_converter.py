@@ -35,7 +35,7 @@ def _initialize(session: Session, theirs: Function, *args: Any, **kwargs: Any) -
         raise MegatronKernelsError(f"{given.hf_ckpt_dir}: {why}")
     if given.padded_vocab_size > config.vocab_size:
         extra = given.padded_vocab_size - config.vocab_size
-        session.warn(f"the fork's model has {extra} more words than Hugging Face's, as padding")
+        session.warn(f"the fork's model has {extra} more tokens than Hugging Face's, as padding")
     # Only weights are moved, and with bf16 or ZeRO, DeepSpeed would look for an optimizer.
     given.deepspeed_config = {"train_micro_batch_size_per_gpu": given.micro_batch_size}
     given.finetune = True
@@ -66,19 +66,19 @@ def _checkpoint_obstacle(config: Any, given: Any) -> str | None:
     return None
 
 
-def _vocabulary_obstacle(config: Any, given: Any, last_word: int) -> str | None:
+def _vocabulary_obstacle(config: Any, given: Any, last_token: int) -> str | None:
     if given.to_hf_ckpt:  # the vocabulary is that of the training, and can no longer be chosen
         return None
-    if last_word >= config.vocab_size:
+    if last_token >= config.vocab_size:
         return (
-            f"the tokenizer has words beyond the model's {config.vocab_size}, such as the [PAD] "
+            f"the tokenizer has tokens beyond the model's {config.vocab_size}, such as the [PAD] "
             "that the fork adds. They would have no row in the converted weights. "
-            "Name a word of the model as pad_token in tokenizer_config.json"
+            "Name a token of the model as pad_token in tokenizer_config.json"
         )
     if given.padded_vocab_size >= config.vocab_size + given.tensor_model_parallel_size:
         return (
             f"the vocabulary would be padded from {config.vocab_size} to {given.padded_vocab_size} "
-            f"words, which changes the loss. Give {llama_config.vocabulary_flag(config, given)}, "
+            f"tokens, which changes the loss. Give {llama_config.vocabulary_flag(config, given)}, "
             "here and in training"
         )
     return None
@@ -104,7 +104,7 @@ def _repair(script: Any, given: Any, config: Any) -> None:
 
     def construct(theirs: Function, self: Any, model: Any, *args: Any) -> None:
         theirs(self, model, *args)
-        self.token_vocab = config.vocab_size  # the tokenizer's count leaves its added words out
+        self.token_vocab = config.vocab_size  # the tokenizer's count leaves its added tokens out
         self.more_padded = self.padded_vocab_size - self.token_vocab
         embedding = str(self.mega_emb_wnum)
         named = [

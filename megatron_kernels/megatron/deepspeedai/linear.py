@@ -1,4 +1,4 @@
-"""The linear layers, which add their bias apart and give frozen weights a gradient."""
+"""The linear layers: the bias joins the matrix product, and a frozen weight gets no gradient."""
 
 import sys
 from types import ModuleType
@@ -16,7 +16,7 @@ FUNCTION = "LinearWithGradAccumulationAndAsyncCommunication"
 
 
 def row_product(linear: Any, x: Tensor) -> Tensor:
-    """Returns what a plain RowParallelLinear gives for a split input, less its bias."""
+    """Returns a RowParallelLinear's output, without its bias, for an input that is split."""
     layers = sys.modules[MODULE]
     part = layers.linear_with_grad_accumulation_and_async_allreduce(
         input=x,

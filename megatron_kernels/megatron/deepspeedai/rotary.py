@@ -34,7 +34,7 @@ def _is_fused(session: Session, angles: Tensor) -> bool:
 def _tables_for(x: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
     """Returns cos and sin of the angles, through the fork's own cache and by its rule for reuse.
 
-    The model's results depend on both.
+    It reuses them for any angles of the same length, so a model's results can depend on that.
     """
     cache = vars(sys.modules[MODULE])
     if cache["cos_cached"] is None or len(cache["cos_cached"]) != len(x):

@@ -56,7 +56,7 @@ def _get_model(theirs: Function, *args: Any, **kwargs: Any) -> Any:
 
 
 def _set_up(theirs: Function, *args: Any, **kwargs: Any) -> Any:
-    """Keeps DeepSpeed from sending slices between stages, which assumes equal hidden states."""
+    """Has each rank send its whole activation to the next stage, since the ranks' now differ."""
     result = theirs(*args, **kwargs)
     engine = result[0][0]
     if _is_on() and hasattr(engine, "is_pipe_partitioned"):
@@ -79,7 +79,7 @@ def _split_once(theirs: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _positions(layers: ModuleType, _: Any, self: Any, position_ids: Tensor) -> Tensor:
-    """Looks up any position in a table of which each rank has some rows, as is done for words."""
+    """Looks positions up in a table that is split over the ranks, as the token embedding does."""
     rows = position_ids - self.offset
     is_own = (rows >= 0) & (rows < self.local_embeddings.num_embeddings)
     own = self.local_embeddings(rows * is_own) * is_own.unsqueeze(-1)
@@ -87,7 +87,7 @@ def _positions(layers: ModuleType, _: Any, self: Any, position_ids: Tensor) -> T
 
 
 def _with_own_masks(theirs: Function, *args: Any, **kwargs: Any) -> Any:
-    """Gives each rank's tokens their own dropout in the pipeline model, as the other model does."""
+    """Gives each rank's tokens their own dropout masks in GPTModelPipe, as GPTModel does."""
     tracker = sys.modules[TRANSFORMER].tensor_parallel.get_cuda_rng_tracker
     with tracker().fork() if _is_on() else contextlib.nullcontext():
         return theirs(*args, **kwargs)

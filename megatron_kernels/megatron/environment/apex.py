@@ -104,7 +104,7 @@ class FusedLayerNormAffineFunction:
 
     @classmethod
     def apply(cls, *args: Any) -> torch.Tensor:
-        return cls.forward(*args[:5])  # a sixth asks to save memory
+        return cls.forward(*args[:5])  # the sixth is `memory_efficient`
 
 
 class MixedFusedRMSNorm(nn.RMSNorm):
@@ -228,7 +228,7 @@ def _amp_c(_: Session) -> Mapping[str, object]:
 
 
 def forget_stand_ins() -> None:
-    """Makes a real apex import its norms' extension again, which it would keep from a first run."""
+    """Makes a real apex import its norms' extension anew, for the next run of `verify`."""
     if norms := sys.modules.get("apex.normalization.fused_layer_norm"):
         vars(norms)["fused_layer_norm_cuda"] = None
 

@@ -11,7 +11,7 @@ import torch
 
 from megatron_kernels.megatron.patching import Function, Patch, Plan
 
-# What the forks and DeepSpeed store beside tensors. To build one of these runs nothing else.
+# What the forks and DeepSpeed store beside tensors. Unpickling these runs no other code.
 _STORED = frozenset(
     {
         "argparse.Namespace",

@@ -42,7 +42,7 @@ def _softmax_module(session: Session, masked: bool = False, causal: bool = False
     return {
         "forward": forward if masked else lambda x, scale: forward(x, None, scale),
         "backward": backward,
-        "get_batch_per_block": lambda sq, sk, b, np: 1,  # callers want multiples of it
+        "get_batch_per_block": lambda sq, sk, b, np: 1,  # so that the fork accepts any shape
     }
 
 
@@ -106,7 +106,7 @@ def _torch_layer_norm_backward(
 
 
 def _mixed_precision_module(session: Session) -> dict[str, Any]:
-    """BigScience has no other LayerNorm, and our formula would make a slow baseline."""
+    """BigScience's only LayerNorm. With `norm` off it is torch's kernel, not our slow formula."""
     by_torch = {"forward_affine": _torch_layer_norm, "backward_affine": _torch_layer_norm_backward}
     return by_torch if "norm" in session.off else _norm_module(session)
 

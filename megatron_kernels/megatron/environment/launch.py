@@ -1,4 +1,4 @@
-"""What every fork needs in order to start: its job, and the code that it compiles."""
+"""What every fork needs in order to start: its rank and size, and its compiled dataset helper."""
 
 import importlib
 import shlex
@@ -60,7 +60,7 @@ def make_helper(folder: Path, name: str = "helpers") -> None:
 def _dataset_is_being_imported() -> bool:
     """Returns whether the fork's gpt_dataset module is in the middle of its import.
 
-    argonne-lcf's imports the helper then, though it is built only when the ranks have met.
+    argonne-lcf's imports the helper then, though it is built only after `initialize_megatron`.
     """
     module = sys.modules.get("megatron.data.gpt_dataset")
     return module is not None and not hasattr(module, "GPTDataset")

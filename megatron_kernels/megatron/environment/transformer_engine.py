@@ -26,7 +26,7 @@ def share_of_the_work(job: Job) -> str | None:
 
 
 def prepare_run(args: Namespace, in_fp32: bool) -> None:
-    """Lets one more model train in this process, after others. Only one attention takes fp32."""
+    """Resets Transformer Engine between `verify`'s runs. Only its unfused attention has fp32."""
     if not (engine := sys.modules.get("transformer_engine.pytorch")):
         return
     engine.destroy_ub()  # the buffers of --tp-comm-overlap, which it refuses to make twice

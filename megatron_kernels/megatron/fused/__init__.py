@@ -1,1 +1,1 @@
-"""What every family's forwards share. It knows no fork: a family passes in what is its own."""
+"""What every family's forwards share. It names no module of a fork: a family passes those in."""

@@ -1,4 +1,6 @@
-"""Core attention, from Q, K and V to the context: in torch's fused kernel, or by stored scores.
+"""Core attention, from Q, K and V to the context: in torch's fused kernel where that may run.
+
+Otherwise it takes *stored scores*: two matrix products, with the softmax between them.
 
 Tensors are [sequence, batch, heads, features]. `owner` is the fork's module that has the softmax
 and the dropout as its children.
@@ -37,7 +39,7 @@ def attend(
     `factor` multiplies the product of Q and K, and `seeds` is as for `dropout_seed`.
     `may_be_edited` says that the user's code gets the result, and so might write to it.
     """
-    # Decoding has one row of scores, and nothing to save.
+    # Decoding has a single row of scores, so a fused kernel would save no memory.
     if len(q) == len(k) and session.holds(SDPA) and has_plain_children(session, owner, SDPA):
         context = _fused(session, owner, q, k, v, mask, bias, factor, seeds)
         if context is not None:
@@ -80,7 +82,7 @@ def dropout_seed(seeds: Any, rate: float = 1) -> contextlib.AbstractContextManag
     """Returns a context in which dropout uses this tensor-parallel rank's own generator.
 
     `seeds` is the fork's module that has those generators. It is None under sequence parallelism,
-    which has already switched.
+    where the whole layer runs with this rank's generator already.
     """
     return seeds.get_cuda_rng_tracker().fork() if seeds and rate else contextlib.nullcontext()
 

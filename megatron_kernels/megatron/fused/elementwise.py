@@ -12,7 +12,7 @@ TRAINING, INFERENCE = "bias_dropout_add_fused_train", "bias_dropout_add_fused_in
 
 
 def with_row_bias(x: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """Returns terms with the same sum, whose bias is the one row that a kernel takes, or None."""
+    """Rewrites `x + bias` so that the bias is a single row, as the kernels need, or else None."""
     if bias is None or bias.shape == x.shape[-1:]:
         return x, bias
     row = bias._base

@@ -17,7 +17,7 @@ def forward(session: Session, theirs: Function, norm: Any, x: Tensor) -> Tensor:
     if not (is_fused(session, norm) and plain.is_stock(session, norm, NAME, *CLASSES)):
         return theirs(norm, x)
     weight = norm.weight
-    # A hook might write to the output, which backward would then take for the norm's.
+    # Backward can use the output in place of the input, unless a hook might write to the output.
     saves = _saves_output(norm) and (hasattr(weight, "ds_id") or not torch_private.hooks_of(norm))
     options = {"memory_efficient": saves, **_options(norm)}
     if type(norm).__name__ in _RMS_CLASSES:
@@ -26,7 +26,7 @@ def forward(session: Session, theirs: Function, norm: Any, x: Tensor) -> Tensor:
 
 
 def of_sum(session: Session, norm: Any, *terms: Any) -> tuple[Tensor, Tensor]:
-    """Returns a plain norm's result for `mk.bias_dropout_add(*terms)`, and that sum."""
+    """Computes `mk.bias_dropout_add(*terms)` and its norm in one kernel. Returns (norm, sum)."""
     options = {"weight": norm.weight, **_options(norm)}
     if type(norm).__name__ in _RMS_CLASSES:
         return session.run(AFTER_SUM, mk.bias_dropout_add_rms_norm, *terms, **options)

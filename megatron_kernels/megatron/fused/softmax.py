@@ -42,7 +42,7 @@ def sight_of(softmax: Any, mask: Tensor | None, queries: int, keys: int) -> Sigh
 
 
 def obstacle(session: Session, softmax: Any, mask: Tensor | None, patch: str) -> str | None:
-    """Returns why only the fork's own code knows what this mask and this module's window mean."""
+    """Returns why our kernels cannot apply this mask or this module's window, or None."""
     if mask is not None and mask.dtype not in (torch.bool, torch.uint8):
         return f"the mask is {mask.dtype}; pass a bool one"
     if (window := softmax.__dict__.get("window_size")) is None:
@@ -113,8 +113,9 @@ def _gate(theirs: Function, softmax: Any, mask: Any, *sizes: Any, **named: Any) 
 def fusions(module: str, utilities: str) -> list[Patch]:
     """Returns the patches of the class in `module`, whose masks `utilities` builds and applies.
 
-    There are two fusions, so that `is_fused` turns the fork's kernel off even if the formula is
-    edited. The fix is for when they are left out.
+    The formula is checked by a Fusion of its own. If it has been edited, the first Fusion is still
+    in place, and sends every call to that edited torch code and none to the fork's kernel.
+    `_gate` is for jobs in which both are disabled.
     """
     return [
         Patch.wrapping(FIX, module, f"{CLASS}.is_kernel_available", _gate),

@@ -1,4 +1,4 @@
-"""Adds each micro-batch's gradients to DeepSpeed's sums in one pass, with the same bits.
+"""Adds each micro-batch's gradients to DeepSpeed's sums in one pass, with identical results.
 
 DeepSpeed's bf16 optimizer casts a gradient, adds it and zeroes it, and autograd adds the next one
 to those zeros. With fp32 sums that moves 26 bytes a parameter, and this moves 10.
@@ -14,7 +14,7 @@ from torch import Tensor
 from megatron_kernels.megatron.patching import Function, Fusion, Plan, Session
 
 NAME = "accumulation"
-_SMALL = 2**16  # elements, below which a launch costs more than a second pass
+_SMALL = 2**16  # elements; below this, a launch for each tensor costs more than joining them
 _SKIPPED = ("_update_hp_grad", "_update_hp_grads_func")  # the second is gone from 0.19.8 on
 
 
@@ -47,8 +47,8 @@ def _accumulate(
         _add(optimizer.fp32_groups_gradients_flat[index], sums, gradients)
         for place, parameter in enumerate(group):
             if gradients[place] is not None:
-                parameter._hp_grad = sums[place]  # through which tied weights are reduced
-            # One that is unused here still counts in the norm, since other ranks may use it.
+                parameter._hp_grad = sums[place]  # DeepSpeed reduces tied weights through this
+            # A parameter with no gradient here still counts in the norm: other ranks may use it.
             if getattr(parameter, "_hp_grad", None) is not None:
                 optimizer.fp32_groups_has_gradients[index][place] = True
 

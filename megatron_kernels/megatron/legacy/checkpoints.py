@@ -13,7 +13,7 @@ from megatron_kernels.megatron.legacy.layer import current_job
 from megatron_kernels.megatron.patching import Function, Job, Patch, Plan, contains, expect
 from megatron_kernels.megatron.patching.conventions import Saved
 
-# The files that name the latest checkpoint of each kind, and the first rank's file in such a one.
+# The files that name the latest checkpoint of each kind, and where rank 0's part of one may be.
 _PLAIN, _DEEPSPEED, _UNIVERSAL = "latest_checkpointed_iteration.txt", "latest", "latest_universal"
 _FIRST_FILES = (
     "mp_rank_00/model_optim_rng.pt",

@@ -39,7 +39,7 @@ def _output_shards(checkpoint: Any) -> list[torch.Tensor]:
 
 
 def _layer_keys(theirs: Callable[[Any], list[str]], checkpoint: Any) -> list[str]:
-    """Leaves out an output layer of the model's own, which the script takes for the final norm."""
+    """Leaves out an untied output layer, which the script would take for the final norm."""
     checkpoint.output_shards = _output_shards(checkpoint)
     return theirs(checkpoint)[:-1] if checkpoint.output_shards else theirs(checkpoint)
 
@@ -97,7 +97,8 @@ def _open(theirs: Function, checkpoint: Any, *args: Any, **kwargs: Any) -> None:
                 f"give --target_tp {ranks}"
             )
     if given.get("use_rotary_position_embeddings") and checkpoint.layer_files:
-        # The pipeline model has always computed these. The model that loads the result has not.
+        # A pipeline model has true angles and fp32 positions. The flat model that will load the
+        # result has them only if the record says so.
         conventions.write(saved.args, {"rotary": "angles", "positions": "fp32", **values})
     for script in map(sys.modules.get, ("__main__", "deepspeed_to_megatron")):
         if hasattr(script, _CREATE):
@@ -106,10 +107,11 @@ def _open(theirs: Function, checkpoint: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def _interleaved(given: dict[str, Any], values: dict[str, Any]) -> str | None:
-    """Names a weight of which each rank has several parts, so that joining them mixes those."""
+    """Names a weight that stacks several matrices on each rank, which joining would interleave."""
     if given.get("swiglu") or given.get("glu_activation"):
         return "the gated MLP's weights"
-    # The fork got that order with this option, which is all that an older checkpoint shows of it.
+    # The fork began to order Q, K and V in thirds when it gained the FPDT option. In a checkpoint
+    # with no record, that option's presence is the only sign of the order.
     is_ungrouped = given.get("num_key_value_heads") == given["num_attention_heads"]
     in_thirds = "ds_sequence_parallel_fpdt" in given and is_ungrouped
     return "Q, K and V" if values.get("qkv", "thirds" * in_thirds) == "thirds" else None
@@ -124,7 +126,7 @@ def _plan(plan: Plan, module: ModuleType) -> None:
 
 
 def _load_for_llama(theirs: Function, path: Any, *args: Any, **kwargs: Any) -> Any:
-    """Refuses a record that argonne-lcf's mds_to_hf.py, which reads none, would contradict."""
+    """Refuses a checkpoint that argonne-lcf's mds_to_hf.py would turn into another model."""
     state = theirs(path, *args, **kwargs)
     record = conventions.read(conventions.Saved(str(path), state.get("args")))
     for (name, value), remedy in _NOT_FOR_LLAMA.items():

@@ -29,7 +29,7 @@ def _scaled_backward(
     if engine.fp16_enabled() and not engine.zero_optimization():
         micro_batches = engine.gradient_accumulation_steps() if scale_wrt_gas else 1
         loss, scale = loss.float().clone(), engine.optimizer.loss_scale / micro_batches
-        # It is set and not multiplied, so that a DeepSpeed that scales again does no harm.
+        # The gradient is set, not multiplied, so it stays right if DeepSpeed scales the loss too.
         loss.register_hook(lambda gradient: torch.full_like(gradient, scale))
     return theirs(engine, loss, retain_graph, scale_wrt_gas)
 
@@ -50,7 +50,7 @@ def _sums_by_default(engine: Any) -> bool:
 
 
 def _with_fp32_buffers(theirs: Function, engine: Any, *args: Any) -> Any:
-    """The pipeline's optimizer has buffers for the sums. The config alone is refused fp32 ones."""
+    """Gives BF16_Optimizer fp32 sums. DeepSpeed refuses that setting if the config names it."""
     if _sums_by_default(engine):
         engine._config.grad_accum_dtype = "fp32"
     return theirs(engine, *args)
@@ -58,7 +58,7 @@ def _with_fp32_buffers(theirs: Function, engine: Any, *args: Any) -> Any:
 
 @torch.no_grad()
 def _sum_in_fp32(theirs: Function, engine: Any, *args: Any, **kwargs: Any) -> None:
-    """The other optimizers have none, so the sums wait here until the last micro-batch."""
+    """For an optimizer with no buffers, keeps the sums in fp32 until the last micro-batch."""
     if _sums_by_default(engine) and not hasattr(engine.optimizer, "update_hp_grads"):
         sums: dict[Tensor, Tensor] = vars(engine).setdefault("gradient_sums", {})
         is_last = engine.is_gradient_accumulation_boundary()
@@ -81,7 +81,10 @@ def _plan_sums(plan: Plan, module: ModuleType) -> None:
 
 
 def _clip(theirs: Function, engine: Any) -> Any:
-    """In fp32, DeepSpeed's norm has tied weights twice, and no later stage's norms and biases."""
+    """Clips an fp32 pipeline's gradients by their true norm.
+
+    DeepSpeed's counts tied weights twice, and leaves out the norms and biases of later stages.
+    """
     if getattr(engine, "num_stages", 1) == 1 or engine.has_moe_layers:
         return theirs(engine)
     trained = [each for each in engine.module.parameters() if each.grad is not None]

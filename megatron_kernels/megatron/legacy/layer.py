@@ -22,7 +22,7 @@ def current_job() -> Job:
 
 
 def slices_in_thirds(transformer: ModuleType) -> bool:
-    """deepspeedai's own fork takes Q, K and V for the thirds of one projection; no other does."""
+    """Says whether the fork's projection gives all of Q, then K, then V, and not head by head."""
     return contains(transformer.ParallelAttention, "mixed_x_layer.shape[-1] // 3")
 
 

@@ -33,7 +33,7 @@ def engine_forward(
 ) -> Any:
     """Replaces DeepSpeedEngine.forward. The first two arguments are the family's.
 
-    `package` has the fork's cross entropy, and `takes_logits` knows our loss function of a stage.
+    `package` has the fork's cross entropy. `takes_logits` says whether a stage's loss is ours.
     """
     state = engine.__dict__
     only_for_loss = state.get("_compute_loss") and not state.get("eval_return_logits")
@@ -69,7 +69,8 @@ def _stage_forward(
         for step in stage.forward_funcs[len(body.forward_funcs) :]:
             x = step(x)
         return x
-    # DeepSpeed prepares its optimizer, and may scale, in a hook on each output that is no leaf.
+    # DeepSpeed prepares its optimizer, and may scale the gradient, in a hook on each output that
+    # is not a leaf. The weight needs that hook too, so it is returned as a view.
     return Logits(x, None if weight is None else weight.view_as(weight))
 
 
@@ -95,6 +96,6 @@ def plan_head(plan: Plan, gpt: ModuleType, forward: Function) -> None:
     plan.expect_known(gpt, _TIED_HEAD)
     if "forward" in vars(gpt.GPTModelPipe) and not hasattr(gpt.GPTModelPipe.forward, "forwards"):
         raise patching.Mismatch("GPTModelPipe has been given a forward of its own")
-    plan.session.originals.vouch_for(gpt.GPTModelPipe)  # we do call its forward, DeepSpeed's
+    plan.session.originals.vouch_for(gpt.GPTModelPipe)  # its forward, DeepSpeed's, still runs
     plan.forward(DeepSpeedEngine, "forward", forward)
     plan.forward(gpt.GPTModelPipe, "forward", _stage_forward)

@@ -19,7 +19,7 @@ MODULES = ("megatron.model.positional_embeddings", "megatron.model.rotary_pos_em
 
 def _construct(theirs: Function, self: Any, *args: Any, **kwargs: Any) -> None:
     theirs(self, *args, **kwargs)
-    self.exact_inv_freq = self.inv_freq.clone()  # no buffer, so never cast or loaded
+    self.exact_inv_freq = self.inv_freq.clone()  # not a buffer, so it is never cast or loaded
 
 
 def _frequencies(self: Any, precision: str) -> torch.Tensor:
@@ -67,7 +67,7 @@ def has_buffer() -> bool:
 
 
 def casts_buffers(job: Job) -> bool:
-    """DeepSpeed too cast a model's buffers with its parameters, until it got a setting for them."""
+    """Says whether buffers are cast to 16 bits with the weights. A newer DeepSpeed keeps them."""
     constants = sys.modules.get("deepspeed.runtime.constants")
     return not (job.option("deepspeed") and hasattr(constants, "BUFFER_DTYPE"))
 

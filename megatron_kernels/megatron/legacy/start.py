@@ -1,4 +1,4 @@
-"""The fork's start: our build in place of its own, and no limits on the softmax's shape."""
+"""The fork's start: skips its build of kernels, and its limits on the softmax's shape."""
 
 import builtins
 from collections.abc import Callable

@@ -1,7 +1,10 @@
-"""Which function a model's weights compute, where the same arguments can mean more than one.
+"""Records in a checkpoint which function its weights were trained to compute.
+
+The same arguments can mean different models: one fork rounds rotary positions to bf16, say, and
+another does not. Each such difference is a *convention*, and a job must follow its checkpoint's.
 
 The record is a line of JSON in an attribute of `args`. Every fork saves its `args` whole, the
-converters copy them, and a fork that runs alone never reads that attribute.
+converters copy them, and a fork that runs without this package never reads that attribute.
 """
 
 import json
@@ -16,7 +19,7 @@ from megatron_kernels.errors import MegatronKernelsError, SettingError
 from megatron_kernels.megatron.patching.session import Session
 
 ATTRIBUTE, VERSION = "megatron_kernels_conventions", 1
-# For each convention, the summary's words for its values; or one phrase, if they are numbers.
+# How the summary describes each value of a convention. One that is a number has a format string.
 # Checkpoints hold these names and values, so none may change or go. A new one needs a new VERSION.
 MEANINGS: dict[str, Mapping[str, str] | str] = {
     "positions": {"fp32": "positions in fp32", "rounded": "positions rounded as the weights are"},
@@ -42,8 +45,8 @@ class Saved(NamedTuple):
 class Record:
     """Settles a job's conventions, for `session.conventions` and for the `args` that it saves.
 
-    Every rank makes one, before the model is built. Only the first calls `find`, which returns
-    None for a new model. What the checkpoint records is passed on, whether settled or not.
+    Every rank makes one, before the model is built. Only rank 0 calls `find`, which returns None
+    for a new model. All that the checkpoint records is saved again, even if no one asks about it.
     """
 
     def __init__(self, session: Session, args: Namespace, find: Callable[[], Saved | None]) -> None:

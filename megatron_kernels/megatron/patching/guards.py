@@ -15,7 +15,8 @@ from megatron_kernels.megatron.patching import forks
 from megatron_kernels.megatron.patching.fingerprints import fingerprint
 
 KNOWN_CODE = Path(__file__).with_name("known_code.json")
-# By "module:name", each fingerprint and who has that code. tools/known_code.py writes it.
+# For each "module:name", its known fingerprints and the forks or versions that have each.
+# tools/known_code.py writes it.
 known: dict[str, dict[str, str]] = json.loads(KNOWN_CODE.read_bytes())["code"]
 
 
@@ -28,6 +29,7 @@ class Edited(Mismatch):
 
 
 def mismatch(module: str, *names: str, trusted: bool) -> Mismatch | None:
+    """Returns the error for the first of these definitions that is missing or unknown, if any."""
     folders = forks.folders(module.partition(".")[0])
     for name in names:
         found = fingerprint(folders, module, name)

@@ -12,12 +12,15 @@ _SUPPLIED = "supplied by megatron_kernels"
 
 
 class Finder(MetaPathFinder):
-    """An import hook that acts on the modules it is given, and leaves every other name alone."""
+    """An import hook that acts on the modules it is given, and leaves every other name alone.
+
+    With `is_last`, it stays behind all other Finders in `sys.meta_path`, even later ones.
+    """
 
     def __init__(self, owner: object = None, *, is_last: bool = False) -> None:
-        self.owner, self._is_last = owner, is_last  # among such hooks, even ones that come later
+        self.owner, self._is_last = owner, is_last
         self.after_import: dict[str, Callable[[ModuleType], None]] = {}
-        # Given whether a real module exists, each returns a loader, or None to stand aside.
+        # Each is told whether a real module exists, and returns our loader, or None to supply none.
         self.suppliers: dict[str, Callable[[bool], Loader | None]] = {}
 
     def __enter__(self) -> "Finder":
@@ -32,7 +35,7 @@ class Finder(MetaPathFinder):
     ) -> ModuleSpec | None:
         if name not in self.after_import and name not in self.suppliers:
             return None
-        # Two of ours must not ask each other, so the later one leaves the earlier one out.
+        # Two Finders that asked each other would recurse, so each skips those ahead of it.
         earlier = sys.meta_path[: sys.meta_path.index(self) + 1]
         skipped = [f for f in earlier if isinstance(f, Finder)]
         others = [f for f in sys.meta_path if f not in skipped and hasattr(f, "find_spec")]

@@ -25,7 +25,7 @@ class Job:
     chunks: Sequence[torch.nn.Module] = ()  # this rank's parts of the model
 
     def option(self, name: str, default: Any = False) -> Any:
-        """Returns an argument that only some forks have."""
+        """Returns the value of an argument, or `default` in a fork that does not have it."""
         return getattr(self.args, name, default)
 
     def given(self, *names: str) -> str | None:
@@ -33,6 +33,7 @@ class Job:
         return next((f"--{name.replace('_', '-')}" for name in names if self.option(name)), None)
 
     def switched_off(self, name: str) -> str | None:
+        """Returns the `--no-…` flag of an option that is on by default, if it was given."""
         return None if self.option(name, True) else f"--no-{name.replace('_', '-')}"
 
     @property

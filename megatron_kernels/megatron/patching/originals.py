@@ -10,16 +10,17 @@ from typing import Any
 
 import torch
 
-_Lookup = tuple[Mapping[str, object], str, object, str]  # where, which name, what, in which code
+# A namespace, a name in it, the value that it should have, and that code's name for messages.
+_Lookup = tuple[Mapping[str, object], str, object, str]
 
 
 class Originals:
     def __init__(self) -> None:
-        self._attributes: dict[Any, dict[str, object]] = {}  # of modules and classes, as edited
+        self._attributes: dict[Any, dict[str, object]] = {}  # on import, plus our own edits
         self._watched: dict[str, dict[str, None]] = {}  # for each patch, its "module:name"s
         self._lookups: dict[str, list[_Lookup]] = {}
-        self.vouched: set[type] = set()
-        self.studies: dict[Any, Any] = {}  # what has been found out from the source files
+        self.vouched: set[type] = set()  # classes that count as known without a fingerprint
+        self.studies: dict[Any, Any] = {}  # a cache of the checks that read source files
         self.vouch_for(torch.nn.Dropout)
 
     def remember(self, owner: ModuleType | type) -> None:
@@ -45,7 +46,7 @@ class Originals:
         self._lookups.clear()
 
         def undo() -> None:
-            if vars(owner).get(name) is value:  # or someone has built on it since
+            if vars(owner).get(name) is value:  # otherwise someone has wrapped it since
                 setattr(owner, name, *before) if before else delattr(owner, name)
 
         return undo
@@ -59,6 +60,7 @@ class Originals:
         return self._attributes[owner].get(name) if owner in self._attributes else None
 
     def has(self, function: object, module: str, name: str) -> bool:
+        """Says whether `function` is the one that the module had under this name on import."""
         return function is not None and function is self.attribute(sys.modules.get(module), name)
 
     def replaced(self, patch: str) -> str | None:

@@ -42,8 +42,8 @@ class Fusion(Patch):
     """A patch that computes what the fork does, in less time. `--disable kernels` leaves it out."""
 
     is_fusion = True
-    # Names what keeps the model from calling its forward at all, which that forward cannot say.
-    # It is asked only after a step in which the fusion was not called.
+    # Returns the flag that keeps the model from calling this fusion's forward, if there is one.
+    # The summary asks it only about a fusion that the first step did not call.
     ruled_out_by: Callable[[Job], str | None] = lambda job: None
     is_vendors: bool = False  # it runs the vendor's kernel, which `--disable kernels` leaves on
     insists: bool = False  # a job that asked for it stops if the first step did not use it
@@ -81,15 +81,15 @@ class Plan:
         self.watch(module, *names)
 
     def expect_known_if_called(self, module: ModuleType | str, *names: str) -> None:
-        """Like `expect_known`, for code that most models never run. Only those that do are told."""
+        """Like `expect_known`, but a mismatch is reported only if the model runs that code."""
         try:
             self.expect_known(module, *names)
         except guards.Mismatch as error:
             self.session.unknown.setdefault(self.name, str(error))
 
     def watch(self, module: str, *names: str) -> None:
-        """Makes the patch step back whenever a script has replaced one of `names`."""
-        # A constructor has done its work by then, and ZeRO-3 replaces them all.
+        """Makes the fork's own code run instead, whenever a script has replaced one of `names`."""
+        # Constructors are not watched: they have run before any forward, and ZeRO-3 wraps them all.
         self.skipped += [f"{module}:{name}" for name in names if "__init__" not in name]
 
     def set(self, owner: object, attribute: str, value: object) -> None:
@@ -116,7 +116,7 @@ class Plan:
         self.set(owner, attribute, function)
 
     def substitute(self, owner: object, attribute: str, ours: Function) -> None:
-        """Calls `ours(session, ...)` in place of a function, for as long as the patch holds."""
+        """Calls `ours(session, ...)` in place of a function, if `session.holds` this patch."""
         session, name = self.session, self.name
 
         def choose(theirs: Function, *args: Any, **kwargs: Any) -> Any:
@@ -128,6 +128,10 @@ class Plan:
 
 
 def apply(session: Session, patch: Patch, module: ModuleType, needs_edits: bool = True) -> None:
+    """Makes all of a patch's edits, or makes none and warns.
+
+    A patch that finds nothing to edit counts as applied only if `needs_edits` is false.
+    """
     is_alias = "__getattr__" in vars(module) and module.__name__.startswith("megatron.core.")
     if patch.name in session.off or is_alias:  # the module that it forwards to has its own patch
         return
@@ -144,7 +148,7 @@ def apply(session: Session, patch: Patch, module: ModuleType, needs_edits: bool 
         return session.warn(f"{patch.name} is not applied: {error}{remedy}")
     for edit in plan.edits:
         session.cleanup.callback(session.originals.edit(*edit))
-    # Whoever wraps one of our own functions still calls it, so nothing of theirs is skipped.
+    # Our own edits are not watched: a script that wraps one still has its wrapper called.
     ours = {f"{getattr(owner, '__name__', '')}.{name}" for owner, name, _ in plan.edits}
     skipped = [c for c in plan.skipped if not {c.replace(":", "."), c.split(":")[1]} & ours]
     session.originals.watch(patch.name, skipped)

@@ -12,7 +12,7 @@ from megatron_kernels import torch_private
 from megatron_kernels.megatron.patching import guards
 from megatron_kernels.megatron.patching.session import Session
 
-# The engine's, ZeRO's and the flops profiler's hooks change no value.
+# Hooks from these modules change no value: DeepSpeed's, and core's that gathers parameters.
 _GATHERER = "megatron.core.distributed.distributed_data_parallel"
 _BOOKKEEPERS = ("deepspeed.runtime.", "deepspeed.profiling.", "deepspeed.utils.nvtx", _GATHERER)
 _TENSORS = (torch.nn.Parameter, torch.Tensor)

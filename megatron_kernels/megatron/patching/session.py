@@ -36,7 +36,10 @@ class Options:
 
 
 class Session:
-    """A forward decides at each call whether it may fuse, and says so here, for the summary."""
+    """One installation. Each forward reports here whether it fused, and the summary prints that.
+
+    `off` names the patches that are left out, whether by an option or by default.
+    """
 
     def __init__(
         self,
@@ -45,7 +48,7 @@ class Session:
         restart: Callable[..., Any] | None = None,
     ) -> None:
         self.options, self.off = options, off
-        self.restart = restart  # makes such a session from its options, as in a spawned process
+        self.restart = restart  # installs a session from its options; for a spawned process
         self.worker_arguments: dict[str, Any] | None = None  # the parent's, in a DataLoader worker
         self.cleanup = ExitStack()
         self.conventions: dict[str, Any] = {}  # which function the weights compute
@@ -53,8 +56,8 @@ class Session:
         # What came of the patches.
         self.applied: set[str] = set()
         self.tried: list[Any] = []  # each Patch and StandIn whose turn has come, applied or not
-        self.refused: dict[str, str] = {}
-        self.unknown: dict[str, str] = {}  # why a fusion will step back, if it is ever called
+        self.refused: dict[str, str] = {}  # why a patch could not be applied
+        self.unknown: dict[str, str] = {}  # why a fusion will decline, if it is ever called
         self.originals = Originals()
 
         # What the model did. A dictionary without values is a set that keeps its order.
@@ -63,8 +66,8 @@ class Session:
         self.left_alone: weakref.WeakKeyDictionary[Any, dict[str, str]]
         self.left_alone = weakref.WeakKeyDictionary()  # for a module, each fusion's reason
         self.notes: dict[tuple[str, str], None] = {}  # a label and a text
-        self.verdicts: dict[Any, Any] = {}  # on fused attention, for each kind of call
-        self.broken_promises: torch.Tensor | None = None  # in a step whose linear loss may promise
+        self.verdicts: dict[Any, Any] = {}  # the result of fused attention's trial, by kind of call
+        self.broken_promises: torch.Tensor | None = None  # a counter; core/promises.py explains it
         self._first_calls = FirstCalls()
 
         # What the user has been told.
@@ -74,7 +77,7 @@ class Session:
 
     @functools.cached_property
     def memory(self) -> int:
-        """The device's bytes. From the first training step on, those of the job's smallest."""
+        """The device's memory in bytes. From the first step on, the least of all the ranks'."""
         return devices.memory_bytes(backends.default_device())
 
     def __deepcopy__(self, _: Any) -> "Session":
@@ -84,7 +87,7 @@ class Session:
         return Session, (self.options, self.off)
 
     def close(self) -> None:
-        """Takes every patch back. Code that still holds one of our forwards gets the fork's."""
+        """Undoes every patch. One of our forwards that is still called then runs the fork's."""
         self.cleanup.close()
         self.applied.clear()
 
@@ -98,7 +101,7 @@ class Session:
         return code is None or self.decline(name, f"the script has replaced {code}")
 
     def run(self, name: str, op: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-        """Calls one of our ops for a fusion. The first call of a kind is built and checked."""
+        """Calls one of our ops for a fusion. A new kind of call first gets the start-up check."""
         if not torch.compiler.is_compiling():
             self.use(name)
             self.check(name, op, *args, **kwargs)
@@ -115,7 +118,7 @@ class Session:
             self.has_news = True
 
     def decline(self, name: str, why: str, module: torch.nn.Module | None = None) -> bool:
-        """Notes why a fusion steps back from this call or this module, and returns False."""
+        """Notes why a fusion leaves this call or this module to the fork, and returns False."""
         if module is not None:
             reasons = self.left_alone.setdefault(module, {})
             self.has_news |= reasons.get(name) != why

@@ -1,6 +1,6 @@
 """What `build --run` compiles: every op's own workloads, at a job's dtype and widths.
 
-A login node cannot make the job's model, so this does not tell which of them it will call.
+A login node cannot build the job's model, so this covers ops that the job may never call.
 """
 
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ def cases_of(job: Job, target: Target) -> Iterator[cases.Case]:
 def _widths(job: Job, op: str, target: Target) -> set[int]:
     hidden, heads = job.option("hidden_size"), job.option("num_attention_heads")
     lengths = [job.option(f"{part}seq_length") for part in ("", "encoder_", "decoder_")]
-    if not (hidden and heads and any(lengths)):  # they are to come from a checkpoint
+    if not (hidden and heads and any(lengths)):  # the sizes will come from a checkpoint
         return set(schedules.widths(target))
     if "softmax" in op:
         longest = max(filter(None, lengths))
@@ -40,7 +40,7 @@ def _widths(job: Job, op: str, target: Target) -> set[int]:
             lengths += [width for width in schedules.widths(target) if width < longest]
             lengths += [longest - 1, longest // 8 * 8]
         return set(filter(None, lengths))
-    if "cross_entropy" in op:  # a rank's share of the vocabulary is a multiple of the first
+    if "cross_entropy" in op:  # a rank's share of the vocabulary is a multiple of this option
         return {job.option("make_vocab_size_divisible_by") or 128, 128}
     features = job.option("kv_channels") or hidden // heads
     if op == "rotary":

@@ -33,7 +33,7 @@ def on_parsing(finder: importing.Finder, act: Callable[[argparse.Namespace], Non
 
 
 def read(start_script: Callable[[], object]) -> argparse.Namespace:
-    """Returns the arguments of a script, which gets no further. It needs no GPU or other rank."""
+    """Runs a script only until it has parsed its arguments, and returns them. It needs no GPU."""
 
     def stop(args: argparse.Namespace) -> None:
         raise _Parsed(args)

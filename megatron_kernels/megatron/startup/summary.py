@@ -21,7 +21,7 @@ from megatron_kernels.megatron.patching import Function, Fusion, Job, Plan, Sess
 from megatron_kernels.megatron.patching.session import gather, is_first_rank
 from megatron_kernels.megatron.startup import mends
 
-OBSOLETE_WARNING = "constraints for invoking optimized fused softmax"  # of the forks
+OBSOLETE_WARNING = "constraints for invoking optimized fused softmax"  # the forks print it
 _LISTS = ("fused", "fixes", "attention", "disabled", "trusted")  # each is printed as one line
 Line = tuple[str, str]  # a label and a text
 
@@ -98,7 +98,7 @@ def _after_first_step(session: Session, job: Job) -> None:
 
 
 def _drop_disputed_attention(session: Session, trials: list[dict[str, str | None]]) -> list[str]:
-    """Gives all ranks the softmax where a trial has failed on only some. Returns the reasons."""
+    """Turns off on all ranks any fused attention that failed its trial on some. Returns why."""
     passed = {kind for tried in trials for kind, obstacle in tried.items() if not obstacle}
     disputes = {
         kind: f"it passes its trial on some ranks, but on rank {rank} {tried[kind]}"
@@ -118,7 +118,7 @@ def _reasons(facts: list[Line], name: str) -> list[str]:
 
 
 def _facts(session: Session, job: Job) -> Iterator[Line]:
-    """Yields what this rank knows."""
+    """Yields the lines of this rank's summary, whether they have been printed or not."""
     backend = backends.backend_for(devices.accelerator_type())
     yield "backend", backend.name + ("" if backend.compiled else " (plain formulas, no kernels)")
     yield "fork", forks.name()
@@ -140,7 +140,7 @@ def _facts(session: Session, job: Job) -> Iterator[Line]:
 
 
 def _left_alone(session: Session, job: Job) -> Iterator[str]:
-    """Yields a sentence for each group of modules that fusions have newly stepped back from."""
+    """Yields a sentence for each group of unfused modules that has not been reported yet."""
     names: dict[Any, str] = {m: name for chunk in job.chunks for name, m in chunk.named_modules()}
     groups = defaultdict(list)
     for module, reasons in session.left_alone.items():

@@ -94,7 +94,8 @@ class _Judge:
             self.session.close()
             training.forget_fork(self._script)
         self._runs += 1
-        disabled = self._options.disabled | {*without, STARTUP_CHECK}  # it would end the run
+        # The start-up check would stop a faulty run before it could be compared.
+        disabled = self._options.disabled | {*without, STARTUP_CHECK}
         changes: Any = {"disabled": disabled, "enabled": self._options.enabled - disabled}
         self.session = megatron.start(dataclasses.replace(self._options, **changes))
         steps, is_fused = 1 if like else self._steps, without is not _UNFUSED
@@ -142,7 +143,7 @@ class _Judge:
         report = comparison.merge(gather(comparison.compare(fused, self._unfused, rank, truth)))
         drops = gather(fused.drops), gather(self._unfused.drops)
         found, notes = report.failures + dropout.failures(*drops), list(self._notes)
-        # In 16 bits, a small step may leave a weight as it was. In fp32 it does not.
+        # In 16 bits, a small step may be rounded away and hide a drift, which the fp32 run shows.
         found += replicas.failures(gather(fused.drifted or (truth.drifted if truth else []))[0])
         if not fused.drops and fused.has_dropout:
             notes.append("Dropout was not checked, since the script ended before that step.")
@@ -170,7 +171,7 @@ class _Judge:
 
 def _suspects(applied: set[str]) -> list[str]:
     names = [fusion.name for fusion in megatron.FUSIONS if fusion.name in applied]
-    # Without its stand-in the fork would not start, so that is given stored scores instead.
+    # The fork may not start without flash-sdpa. Disabling sdpa takes its fused kernel away instead.
     names = [*dict.fromkeys("sdpa" if name == "flash-sdpa" else name for name in names)]
     return sorted(names, key=lambda name: name not in _BUILT_ON_OTHERS)
 

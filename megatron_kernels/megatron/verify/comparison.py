@@ -17,9 +17,9 @@ from megatron_kernels.megatron.verify import gradients
 from megatron_kernels.megatron.verify.gradients import Gap
 from megatron_kernels.megatron.verify.training import Training
 
-_FEWEST_ELEMENTS = 16  # fewer, as in a classifier's bias, can cancel to nothing but rounding
-_FARTHEST = 0.2  # that the median 16-bit gradient is from fp32's by rounding alone
-_KEPT = 10  # of the parameters
+_FEWEST_ELEMENTS = 16  # a smaller gradient, as of a classifier's bias, may be all rounding error
+_FARTHEST = 0.2  # the most that rounding alone moves the median 16-bit gradient from fp32's
+_KEPT = 10  # the number of parameters in a report
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Bounds:
 
     @classmethod
     def of(cls, dtype: torch.dtype, least_spacing: float = 2**-14) -> "Bounds":
-        # In fp32 the order of long sums counts for more than the spacing. TF32 has fp16's.
+        # In fp32, the order of long sums matters more than epsilon. TF32 has fp16's epsilon.
         spacing = max(torch.finfo(dtype).eps, least_spacing)
         if _multiplies_in_tf32():
             spacing = max(spacing, torch.finfo(torch.float16).eps)
@@ -97,7 +97,7 @@ class Report:
     fused: Cost
     failures: list[str]
     reference: str  # what the gradients are judged by: "fp32" or "unfused"
-    comparable: bool  # if not, the failures say why, and nothing of the kernels
+    comparable: bool  # if not, the failures say why, and do not mean that a kernel is wrong
     notes: list[str] = dataclasses.field(default_factory=list)
     at_fault: list[str] = dataclasses.field(default_factory=list)  # fusions
 

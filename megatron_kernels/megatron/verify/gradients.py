@@ -10,14 +10,14 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-_SAMPLE = 2**18  # elements of one parameter, or else _LEAST_ROWS of its rows
+_SAMPLE = 2**18  # elements to keep of one parameter, but at least _LEAST_ROWS of its rows
 _LEAST_ROWS = 32
 
 
 def sample(tensor: Tensor) -> Tensor:
     """Returns evenly spaced rows of a tensor, in fp32.
 
-    The spacing is odd, so that it does not keep step with the heads.
+    The spacing is odd, so that it does not pick the same feature of every head.
     """
     rows = tensor.detach().reshape(-1, tensor.shape[-1]) if tensor.dim() else tensor.reshape(1, 1)
     spacing = min(math.ceil(rows.numel() / _SAMPLE), len(rows) // _LEAST_ROWS) | 1
@@ -47,7 +47,7 @@ def collected(parameters: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
 def given_to(optimizer: Any, parameters: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
     """Collects samples of the gradients at the step of megatron-core's optimizer.
 
-    Autograd sees only dummies there.
+    Core adds gradients straight to `main_grad`, so autograd's hooks see only placeholders.
     """
     samples: dict[str, Tensor] = {}
     step = optimizer.step

@@ -56,7 +56,7 @@ class Meter:
 def loss_of(outcome: Any) -> float | None:
     """Returns the loss in the result of train_step, or None.
 
-    Only the last pipeline stage need know it.
+    In a pipeline, only the last stage is sure to have it.
     """
     losses = list(outcome[0].values())
     return float(losses[0].detach()) if losses else None
@@ -65,7 +65,7 @@ def loss_of(outcome: Any) -> float | None:
 def gradient_norm_of(outcome: Any, model: Any) -> float | None:
     """Returns the gradient norm that the optimizer found in a step, or None.
 
-    For a model that is no pipeline, only DeepSpeed's engine tells.
+    Outside a pipeline, train_step does not return it, so DeepSpeed's engine is asked.
     """
     norm = outcome[2 if forks.fork_on_path() else 5]
     if norm is None and hasattr(model, "get_global_grad_norm"):

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from megatron_kernels.megatron.patching import Job, forks
 
-_SAMPLE, _SUMS = 2**16, 7  # elements of a parameter, and the sums that stand for them
+_SAMPLE, _SUMS = 2**16, 7  # a digest is this many elements, added up into this many sums
 # Two copies may be this far apart, relative to how far they have moved. Each rank may compute the
 # gradient itself, with kernels that do not repeat to the bit.
 _APART = 1 / 16
@@ -83,7 +83,7 @@ def _identity(job: Job, mpu: Any, name: str, parameter: Tensor) -> tuple[Any, ..
     if job.option("pipeline_model_parallel_size", 1) > 1:
         is_forks_embedding = forks.fork_on_path() and name.endswith("word_embeddings.weight")
         if marks.get("shared_embedding") or is_forks_embedding:
-            return "tied words", part
+            return "tied embedding", part
         if name.startswith("tied_modules."):  # of DeepSpeed's pipeline
             return name, part
     return name, part, stage

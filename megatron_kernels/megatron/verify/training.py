@@ -35,11 +35,11 @@ class Training:
     dtype: torch.dtype = torch.float32
     losses: list[float | None] = dataclasses.field(default_factory=list)
     weights: dict[str, Tensor] = dataclasses.field(default_factory=dict)  # of the unfused run
-    progress: dict[str, int] = dataclasses.field(default_factory=dict)  # which chooses the batch
+    progress: dict[str, int] = dataclasses.field(default_factory=dict)  # it decides the batch
     drops: list[dropout.Drop] = dataclasses.field(default_factory=list)
     has_dropout: bool = False
     drifted: list[str] = dataclasses.field(default_factory=list)  # parameters, on the first rank
-    memory_gib: float = 0.0  # that the device has
+    memory_gib: float = 0.0  # the device's total
     weight_sums: dict[str, float] = dataclasses.field(default_factory=dict)
     gradients: dict[str, Tensor] = dataclasses.field(default_factory=dict)
     gradient_norm: float | None = None
@@ -124,7 +124,7 @@ class Run:
         """Runs the script through `start`, and returns what this rank saw."""
         self.seen, examine = Training(), choice.examine
         self.model: list[Any] = []
-        # The script's own imports set the moment: it may prepare the process before them.
+        # The fork is hooked when the script imports it, since the script may have to act first.
         finder = importing.Finder(is_last=True)
         change = partial(self.sandbox.change, fused=self.fused, in_fp32=bool(self.like))
         arguments.on_parsing(finder, change)
