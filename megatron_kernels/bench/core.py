@@ -7,13 +7,10 @@ from typing import Any
 import torch
 
 from megatron_kernels.checks.cases import Case
-from megatron_kernels.checks.workloads import (
-    EPS,
-    EXPERTS_A_TOKEN,
-    QUERIES_PER_GROUP,
-    Inputs,
-    owners_of,
-)
+from megatron_kernels.checks.workloads import Inputs
+from megatron_kernels.checks.workloads.experts import EXPERTS_A_TOKEN, owners_of
+from megatron_kernels.checks.workloads.layers import EPS
+from megatron_kernels.checks.workloads.rotary import QUERIES_PER_GROUP
 
 Forward = Callable[[], Any]
 

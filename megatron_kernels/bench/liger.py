@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from megatron_kernels.checks.cases import Case
-from megatron_kernels.checks.workloads import EPS, LABEL_SMOOTHING, SCALE, Inputs
+from megatron_kernels.checks.workloads import Inputs
+from megatron_kernels.checks.workloads.layers import EPS, SCALE
+from megatron_kernels.checks.workloads.losses import LABEL_SMOOTHING
 
 Forward = Callable[[], Any]
 

@@ -18,14 +18,9 @@ from torch import Tensor
 from megatron_kernels import torch_private
 from megatron_kernels.bench import core, liger
 from megatron_kernels.checks.cases import Case
-from megatron_kernels.checks.workloads import (
-    DROPOUT_P,
-    EPS,
-    LABEL_SMOOTHING,
-    SCALE,
-    Inputs,
-    Workload,
-)
+from megatron_kernels.checks.workloads import Inputs, Workload
+from megatron_kernels.checks.workloads.layers import DROPOUT_P, EPS, SCALE
+from megatron_kernels.checks.workloads.losses import LABEL_SMOOTHING
 
 Forward = Callable[[], Any]
 

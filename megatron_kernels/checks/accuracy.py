@@ -13,7 +13,8 @@ from torch import Tensor
 
 from megatron_kernels.backends import backend_for
 from megatron_kernels.checks.cases import Case, as_tuple, trainable
-from megatron_kernels.checks.workloads import DROPOUT_P, Inputs
+from megatron_kernels.checks.workloads import Inputs
+from megatron_kernels.checks.workloads.layers import DROPOUT_P
 from megatron_kernels.ops import launch_counts
 from megatron_kernels.runtime import dropout
 from megatron_kernels.runtime.arguments import working_dtype
