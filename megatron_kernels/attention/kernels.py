@@ -3,7 +3,7 @@
 import functools
 import importlib
 import math
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -69,10 +69,7 @@ def sdpa_call(
     """
     mask = blind = None
     if sight.mask is not None and sight.documents is None:
-        hidden = cast(Tensor, sight.hidden(len(q), len(k), q.device)).bool()
-        blind = hidden.all(-1, keepdim=True)
-        # The kernels take only four axes, the last of them dense.
-        mask = (~hidden | blind)[(None,) * (4 - hidden.dim())].contiguous()
+        mask, blind = masks.dense_bias(sight, len(q), len(k), q.dtype)
     elif sight.documents or sight.window is not None:
         mask = masks.bias(sight, len(q), q.dtype, q.device)
     options = {"is_causal": sight.causal and mask is None}

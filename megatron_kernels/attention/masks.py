@@ -1,7 +1,8 @@
 """Finds out what a dense mask means, so that a kernel need not read it. True hides a key."""
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from typing import NamedTuple, TypeVar, cast
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from megatron_kernels.attention.documents import DocumentMask, Documents
 from megatron_kernels.checks.calls import is_capturing
+
+T = TypeVar("T")
 
 
 class Sight(NamedTuple):
@@ -31,7 +34,7 @@ class Sight(NamedTuple):
 
 
 # For a mask's storage: which view of it was looked at, and what was found.
-_studied = WeakIdKeyDictionary()
+_studied, _dense_biases = WeakIdKeyDictionary(), WeakIdKeyDictionary()
 _biases = WeakIdKeyDictionary()  # by the documents' bounds
 
 
@@ -58,11 +61,17 @@ def of_causal_layer(mask: Tensor | None, sq: int, sk: int) -> Sight:
         return Sight(True, for_graph(dense, sq, sk))
     if mask.shape[-2:] != (sq, sk) or not _can_look_at(mask):
         return Sight(False, dense)
-    view = dense.data_ptr(), dense.shape, dense.stride(), mask._version
-    if _studied.get(storage := dense.untyped_storage(), [None])[0] != view:
-        _studied[storage] = view, _study(dense.bool())
-    causal, hides_more, documents = _studied[storage][1]
+    found = _once(_studied, dense, mask._version, lambda: _study(dense.bool()))
+    causal, hides_more, documents = found
     return Sight(causal, dense if hides_more else None, documents)
+
+
+def _once(known: WeakIdKeyDictionary, mask: Tensor, state: Hashable, compute: Callable[[], T]) -> T:
+    """Returns `compute()`, which is kept for the same view of this mask in the same state."""
+    view = mask.data_ptr(), mask.shape, mask.stride(), state
+    if known.get(storage := mask.untyped_storage(), [None])[0] != view:
+        known[storage] = view, compute()
+    return known[storage][1]
 
 
 def for_graph(mask: Tensor, sq: int, sk: int) -> Tensor:
@@ -100,6 +109,24 @@ def _bias(sight: Sight, length: int, dtype: torch.dtype, device: torch.device) -
 
 
 _window_bias = functools.lru_cache(maxsize=2)(_bias)
+
+
+def dense_bias(sight: Sight, sq: int, sk: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Returns `bias` for any mask, and the queries that see no key. In the bias, they see all."""
+    mask = cast(Tensor, sight.mask)
+
+    def compute() -> tuple[Tensor, Tensor]:
+        with torch.inference_mode(False):
+            hidden = cast(Tensor, sight.hidden(sq, sk, mask.device)).bool()
+            blind = hidden.all(-1, keepdim=True)
+            # The kernels take only four axes, the last of them dense.
+            shape = (1,) * (4 - hidden.dim()) + tuple(hidden.shape)
+            term = torch.zeros(shape, dtype=dtype, device=mask.device)
+            return term.masked_fill_(hidden & ~blind, -torch.inf), blind
+
+    if type(mask) is not Tensor or is_capturing(mask.device) or not _can_look_at(mask):
+        return compute()
+    return _once(_dense_biases, mask, (mask._version, sight.window, sq, sk, dtype), compute)
 
 
 def _study(hidden: Tensor) -> tuple[bool, bool, Documents | None]:

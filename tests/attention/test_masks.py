@@ -88,3 +88,14 @@ def test_the_layers_share_one_dense_bias(documents):
     job = 6, torch.float32, torch.device("cpu")
     first, again, wider = (masks.bias(Sight(True, None, documents, w), *job) for w in (1, 1, 2))
     assert first is again and not torch.equal(first, wider)
+
+
+def test_the_layers_share_the_bias_of_any_mask_until_it_is_edited():
+    def bias(mask, window=None):
+        return masks.dense_bias(Sight(False, mask, None, window), 6, 6, torch.float32)[0]
+
+    first = bias(mask := dense())
+    assert bias(mask.detach()) is first and torch.equal(first != 0, mask)
+    mask[0, 0, 4, 2] = True
+    assert torch.equal(bias(mask) != 0, mask)
+    assert not torch.equal(bias(mask, window=0) != 0, mask)
