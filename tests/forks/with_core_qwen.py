@@ -151,6 +151,14 @@ def check_weighted_way_back():
     torch.testing.assert_close(total, x * (probs * marks).sum(1, keepdim=True))
 
 
+def check_only_chunks_out_of_order_are_copied():
+    rows, sizes = torch.arange(5.0, device=DEVICE), torch.tensor([2, 0, 3])
+    sort = token_dispatcher.sort_chunks_by_idxs
+    assert sort(rows, sizes, torch.arange(3))[0] is rows
+    for result in sort(rows, sizes, torch.tensor([2, 0, 1]), probs=rows):
+        assert result.tolist() == [2, 3, 4, 0, 1]
+
+
 def check_head():
     tied = {"share_embeddings_and_output_weights": True}
     check(DENSE, model_options=tied)
@@ -171,4 +179,5 @@ SESSION.applied.add(promises.NAME)  # as Megatron-LM's training loop would have 
 check_qk_norm()
 check_experts()
 check_weighted_way_back()
+check_only_chunks_out_of_order_are_copied()
 check_head()

@@ -17,7 +17,7 @@ from megatron_kernels.megatron.patching import Fusion, Job, Plan, Session, plain
 SWIGLU, PERMUTE = "expert-swiglu", "permute"
 _DISPATCHERS = "megatron.core.transformer.moe.token_dispatcher"
 _UTILITIES = "megatron.core.transformer.moe.moe_utils"
-_PAIR = ("permute", "unpermute")
+_PAIR, _SORT = ("permute", "unpermute"), "sort_chunks_by_idxs"
 _OBSTACLES = {
     "fused": "--moe-permute-fusion gives it to Transformer Engine",
     "drop_and_pad": "--moe-pad-expert-input-to-capacity",
@@ -96,13 +96,23 @@ def _unpermute(
     return session.run(PERMUTE, mk.unpermute_tokens, permuted_tokens, sorted_indices, probs)
 
 
+def _sort_chunks(session: Session, theirs: Any, *args: Any, **options: Any) -> Any:
+    """Skips the copy that groups rows by expert. With unsharded experts, it changes no order."""
+    if len(args) == 3 and not options.get("fused") and session.holds(PERMUTE):
+        rows, sizes, order = args
+        if order.tolist() == list(range(len(sizes))):  # unless fused, it is on the CPU
+            return rows, options.get("probs")
+    return theirs(*args, **options)
+
+
 def _plan_permute(plan: Plan, dispatchers: ModuleType) -> None:
     if hasattr(dispatchers, "permute"):
-        plan.expect_known_if_called(_UTILITIES, *_PAIR)
-        plan.expect_known_if_called(dispatchers, *_PAIR)
+        plan.expect_known_if_called(_UTILITIES, *_PAIR, _SORT)
+        plan.expect_known_if_called(dispatchers, *_PAIR, _SORT)
         returns_padding = "align_size" in inspect.signature(dispatchers.permute).parameters
         plan.forward(dispatchers, "permute", partial(_permute, returns_padding))
         plan.forward(dispatchers, "unpermute", _unpermute)
+        plan.forward(dispatchers, _SORT, _sort_chunks)
 
 
 PATCHES = (
