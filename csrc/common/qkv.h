@@ -5,7 +5,8 @@
 // brought into the cache. Backward computes rstd again, and sums both weights' gradients as it
 // goes.
 //
-// With N the bytes of the input, forward moves 2 N, and backward 3 N less the values.
+// With N the bytes of the input and V those of its values, forward moves 2 N, or 2 (N - V) if it
+// leaves the values where they are. Backward moves 3 N - V.
 #pragma once
 
 #include <utility>
@@ -128,7 +129,8 @@ struct SplitQkvForward : RowKernel<S> {
     Grid grid;  // a row for each group, as wide as a head
     RowMap<operands> map;
     QkvInput<T, P> in;
-    T *q, *k, *v;
+    T *q, *k;
+    T* v;  // null to leave the values where they are
   };
 
   MK_DEVICE static void run(const Params& p, typename Group<S>::Shared& shared, int64_t block) {
@@ -144,7 +146,7 @@ struct SplitQkvForward : RowKernel<S> {
     };
     const auto heads = several<batch>(fetch);
     const auto k = pairs.read(x + int64_t(queries) * row.cols);
-    const auto v = row.read(x + int64_t(queries + 1) * row.cols);
+    const auto v = row.read_if(p.v, x + int64_t(queries + 1) * row.cols);
     const auto cos = pairs.rotated().read(p.in.cos + offsets[table_offset]);
     const auto sin = pairs.rotated().read(p.in.sin + offsets[table_offset]);
     const auto q_weight = pairs.only_if(p.in.normed()).read(p.in.weights[query]);
@@ -168,7 +170,7 @@ struct SplitQkvForward : RowKernel<S> {
       row.each([&](auto slot) MK_INLINE { row.store(y, slot, mix(slot).of(head(slot)) * rstd); });
     };
 
-    row.each([&](auto slot) MK_INLINE { row.store(p.v + row.offset(), slot, v(slot)); });
+    if (p.v) row.each([&](auto slot) MK_INLINE { row.store(p.v + row.offset(), slot, v(slot)); });
     emit(k, mix_for(k_weight), p.k + row.offset());
     const auto mix = mix_for(q_weight);
     T* q = p.q + row.offset() * queries;

@@ -1,5 +1,6 @@
 """The split of Q, K and V, the QK norm and rotary embedding, in one launch each way."""
 
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from megatron_kernels.kernels import qkv as kernels
 from megatron_kernels.ops.rotary import Rotary, check_tables
 from megatron_kernels.runtime.arguments import (
+    check_flag,
     check_like,
     check_range,
     check_rows,
@@ -36,21 +38,41 @@ def split_qkv(
     eps: float = 1e-5,
     *,
     zero_centered: bool = False,
+    copy_values: bool = True,
 ) -> Three:
     """Splits `[..., groups, (queries_per_group + 2) * features]` into `(q, k, v)`.
 
     A group is its queries, a key and a value. Each result is `[..., heads, features]`. With the
     weights, each query and key gets `rms_norm`. They then get `rotary_embedding`, whose tables
-    broadcast to the keys.
+    broadcast to the keys. With `copy_values=False`, `v` may be a view of `qkv`.
     """
     check_tensor("qkv", qkv)
     check_range("queries_per_group", queries_per_group, 1, _MOST_QUERIES)
+    check_flag("copy_values", copy_values)
     check_tables(cos, sin)
     cos, sin = in_working_dtype("cos", cos, qkv.dtype), in_working_dtype("sin", sin, qkv.dtype)
     q_weight, k_weight = in_one_dtype(q_weight=q_weight, k_weight=k_weight)
-    return split_qkv_forward(
-        qkv, q_weight, k_weight, cos, sin, queries_per_group, eps, zero_centered
-    )
+    arguments = qkv, q_weight, k_weight, cos, sin, queries_per_group, eps, zero_centered
+    if copy_values or torch.compiler.is_compiling():
+        return split_qkv_forward(*arguments)
+    return _SplitWithView.apply(*arguments)
+
+
+class _SplitWithView(torch.autograd.Function):
+    """Returns the values as a view, which an op may not do. Backward is still one launch."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Three:
+        call = SplitQkvForward._make([*arguments, False])
+        q, k, _ = split_qkv_forward(*call)
+        v = call.qkv[..., call.qkv.shape[-1] - call.features :]
+        call.save(ctx, q, k, v)
+        return q, k, v
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        pairs = zip_longest(SplitQkvForward.backward(ctx, *gradients), ctx.needs_input_grad)
+        return tuple(gradient if is_needed else None for gradient, is_needed in pairs)
 
 
 class SplitQkvForward(NamedTuple):
@@ -62,6 +84,7 @@ class SplitQkvForward(NamedTuple):
     queries_per_group: int
     eps: float
     zero_centered: bool
+    copy_values: bool = True  # if not, `v` is empty
 
     @property
     def features(self) -> int:
@@ -92,12 +115,12 @@ class SplitQkvForward(NamedTuple):
         check_range("eps", self.eps, 0)
 
     def outputs(self) -> Three:
-        q, k, v = (self.qkv.new_empty(shape) for shape in self.shapes)
-        return q, k, v
+        (q, k, v), new = self.shapes, self.qkv.new_empty
+        return new(q), new(k), new(v if self.copy_values else (0,))
 
     def launch(self, launch: Launch, q: Tensor, k: Tensor, v: Tensor) -> None:
         rows, (qkv, cos, sin) = _laid_out(launch, k, self.qkv, self.cos, self.sin)
-        outputs = (launch.rows(q), launch.rows(k), launch.rows(v))
+        outputs = (launch.rows(q), launch.rows(k), launch.rows(v if self.copy_values else None))
         params = kernels.ForwardParams(rows, self.input(launch, qkv, cos, sin), *outputs)
         groups, cols = k.shape[:-1].numel(), self.features
         launch.run(kernels.FORWARD, self.choices(), params, table="qkv", rows=groups, cols=cols)
@@ -134,12 +157,12 @@ class SplitQkvForward(NamedTuple):
     def rotated(self, x: Tensor, transposed: bool = False) -> Tensor:
         return Rotary(x, self.cos[..., None, :], self.sin[..., None, :], transposed).formula()
 
-    def formula(self) -> Three:
+    def formula(self) -> tuple[Tensor, Tensor, Tensor | None]:
         q, k, v = self.heads()
         if self.q_weight is not None and self.k_weight is not None:
             q = q * self.rstd(q) * self.scale(self.q_weight)
             k = k * self.rstd(k) * self.scale(self.k_weight)
-        return self.rotated(q), self.rotated(k), v
+        return self.rotated(q), self.rotated(k), v if self.copy_values else None
 
     def save(self, ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> None:
         ctx.shapes, ctx.options = (

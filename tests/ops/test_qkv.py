@@ -21,7 +21,7 @@ def exact_split(qkv, queries, cos, sin, *weights):
 
 
 @quick_builds
-@pytest.mark.parametrize("normed", [True, False])
+@pytest.mark.parametrize(("normed", "copies"), [(True, True), (True, False), (False, False)])
 @pytest.mark.parametrize(
     ("queries", "features", "rotated", "dtype"),
     [
@@ -32,14 +32,16 @@ def exact_split(qkv, queries, cos, sin, *weights):
         (2, 40, 12, FP32),
     ],
 )
-def test_groups_and_partial_rotation(device, queries, features, rotated, dtype, normed):
+def test_groups_and_partial_rotation(device, queries, features, rotated, dtype, normed, copies):
     qkv = torch.randn(5, 2, 3, (queries + 2) * features).to(dtype)
     weights = list((torch.randn(2, features) / 4).to(dtype)) if normed else []
     cos, sin = torch.randn(2, 5, 1, 1, rotated)
     ours = [t.to(device, copy=True).requires_grad_() for t in (qkv, *weights)]
     wide = [t.double().requires_grad_() for t in (qkv, *weights)]
     tables = cos.to(device), sin.to(device)
-    actual = mk.split_qkv(ours[0], queries, *tables, *ours[1:], eps=1e-3, zero_centered=True)
+    options = {"eps": 1e-3, "zero_centered": True, "copy_values": copies}
+    actual = mk.split_qkv(ours[0], queries, *tables, *ours[1:], **options)
+    assert (actual[2]._base is not ours[0]) == copies
     exact = exact_split(wide[0], queries, cos.double(), sin.double(), *wide[1:])
     assert (
         any(t is not None and t.shape == qkv.shape for t in actual[0].grad_fn.saved_tensors)

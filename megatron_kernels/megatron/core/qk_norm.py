@@ -36,10 +36,9 @@ def _attend(session: Session, theirs: Any, self: Any, *args: Any, **given: Any) 
         plain.wait_for_parameters(q_norm)
         plain.wait_for_parameters(k_norm)
         terms = *rotary.tables(angles, _yarn_factor(self)), q_norm.weight, k_norm.weight, q_norm.eps
-        centered = q_norm.zero_centered
-        return session.run(
-            NAME, mk.split_qkv, qkv, sizes[0] // sizes[1], *terms, zero_centered=centered
-        )
+        # Core's own values are a view too.
+        options = {"zero_centered": q_norm.zero_centered, "copy_values": False}
+        return session.run(NAME, mk.split_qkv, qkv, sizes[0] // sizes[1], *terms, **options)
 
     return theirs(variant(self, get_query_key_value_tensors=heads), *args, **given)
 
