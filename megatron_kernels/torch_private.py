@@ -70,6 +70,11 @@ built_for_xpu: Callable[[], bool] = _find("xpu._is_compiled", torch.xpu.is_avail
 # The key-value store of the job. Without it, a rank that fails alone cannot tell the others.
 default_store = _find("distributed.distributed_c10d._get_default_store")
 
+# Whether the running backward pass keeps its graph for another. If torch cannot say, it may.
+backward_keeps_graph: Callable[[], bool] = _find(
+    "_C._autograd._get_current_graph_task_keep_graph", lambda: True
+)
+
 
 # One launch for a list of tensors.
 

@@ -19,8 +19,14 @@ from megatron_kernels.runtime import prebuild
 
 _MOST = 8  # places on each axis of a sample but the last
 # A sample involves no other rank, and has no scale at which a softmax would be all noise.
-# Nor does it add to the model's own sums.
-_REPLACED = {"group": None, "scale": 0.5, "main_grad": None, "broken_promises": None}
+# Nor does it add to the model's own sums, or destroy the inputs that the formula gets next.
+_REPLACED = {
+    "group": None,
+    "scale": 0.5,
+    "main_grad": None,
+    "broken_promises": None,
+    "overwrite_logits": False,
+}
 # The ops of experts, and the position of their `probs`. Only their first argument chooses a kernel.
 _ROUTED = {"permute_tokens": 3, "unpermute_tokens": 2, "weighted_gated_activation": 1}
 

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_kernels import torch_private
 from megatron_kernels.ops.logits import (
     NO_CAP,
     STATISTICS,
@@ -42,6 +43,7 @@ def vocab_parallel_cross_entropy(
     z_loss: float = 0.0,
     soft_cap: float | None = None,
     return_logsumexp: bool = False,
+    overwrite_logits: bool = False,
 ) -> Any:
     """The fp32 loss of each target, as `F.cross_entropy` over the last axis of `logits`.
 
@@ -50,26 +52,32 @@ def vocab_parallel_cross_entropy(
     `soft_cap` first makes each logit `soft_cap * tanh(logit / soft_cap)`, and `z_loss` adds that
     multiple of the square of their logsumexp. With `return_logsumexp`, the result is the pair
     `(loss, logsumexp)`, and both have a gradient.
+
+    `overwrite_logits` lets backward write the gradient over the logits, to save their memory.
     """
     check_tensor("logits", logits)
     check_flag("return_logsumexp", return_logsumexp)
+    check_flag("overwrite_logits", overwrite_logits)
     options = Loss(label_smoothing, z_loss, as_cap(soft_cap))
-    loss, logsumexp, _ = results_over_ranks(logits, as_words(target), options, group)
+    overwrites = overwrite_logits and not torch.compiler.is_compiling()  # it plans the memory
+    loss, logsumexp, _ = results_over_ranks(logits, as_words(target), options, group, overwrites)
     return (loss, logsumexp) if return_logsumexp else loss
 
 
 def results_over_ranks(
-    logits: Tensor, target: Tensor, loss: Loss, group: "dist.ProcessGroup | None"
+    logits: Tensor,
+    target: Tensor,
+    loss: Loss,
+    group: "dist.ProcessGroup | None",
+    overwrites: bool = False,
 ) -> Results:
     shard, shards = shard_of(group)
     smoothing, z_loss, cap = loss
+    terms = target, smoothing, shard, shards
     if shards == 1:
-        return cross_entropy_forward(logits, target, smoothing, shard, shards, z_loss, cap)
-    _, _, own = cross_entropy_forward(
-        logits.detach(), target, smoothing, shard, shards, z_loss, cap
-    )
-    stats = gathered(own, group)
-    return cross_entropy_merge(logits, target, smoothing, shard, shards, stats, z_loss, cap)
+        return cross_entropy_forward(logits, *terms, z_loss, cap, overwrites)
+    _, _, own = cross_entropy_forward(logits.detach(), *terms, z_loss, cap)
+    return cross_entropy_merge(logits, *terms, gathered(own, group), z_loss, cap, overwrites)
 
 
 class CrossEntropyForward(NamedTuple):
@@ -80,6 +88,7 @@ class CrossEntropyForward(NamedTuple):
     shards: int = 1
     z_loss: float = 0.0
     soft_cap: float = NO_CAP
+    overwrites: bool = False  # backward may, not this op
 
     @property
     def loss(self) -> Loss:
@@ -110,13 +119,25 @@ class CrossEntropyForward(NamedTuple):
 
     def save(self, ctx: Any, loss: Tensor, logsumexp: Tensor, stats: Tensor) -> None:
         ctx.options = (self.label_smoothing, self.shard, self.shards, self.z_loss, self.soft_cap)
+        ctx.overwrites = self.overwrites
         ctx.save_for_backward(self.logits, stats, self.target)
 
     @staticmethod
     def backward(ctx: Any, dloss: Tensor | None, dlogsumexp: Tensor | None) -> tuple[Tensor]:
         logits, stats, target = ctx.saved_tensors
-        dloss = or_zeros(dloss, stats)
-        return (cross_entropy_backward(logits, dloss, dlogsumexp, stats, target, *ctx.options),)
+        terms: Any = or_zeros(dloss, stats), dlogsumexp, stats, target, *ctx.options
+        if not (ctx.overwrites and _is_last_backward() and logits.is_contiguous()):
+            return (cross_entropy_backward(logits, *terms),)
+        dlogits = logits.detach()
+        cross_entropy_gradient_in_place(dlogits, *terms)
+        torch.autograd.graph.increment_version(dlogits)  # another op that saved them then raises
+        return (dlogits,)
+
+
+def _is_last_backward() -> bool:
+    """Says whether this backward pass is an eager one, after which none can need the logits."""
+    is_recorded = torch.compiler.is_compiling() or torch.is_grad_enabled()
+    return not is_recorded and not torch_private.backward_keeps_graph()
 
 
 class CrossEntropyMerge(NamedTuple):
@@ -130,6 +151,7 @@ class CrossEntropyMerge(NamedTuple):
     stats: Tensor
     z_loss: float = 0.0
     soft_cap: float = NO_CAP
+    overwrites: bool = False
 
     def check(self) -> None:
         _forward_of(self).check()
@@ -142,7 +164,7 @@ class CrossEntropyMerge(NamedTuple):
         return _forward_of(self).loss.of(self.target, merged(self.stats))
 
     def save(self, ctx: Any, loss: Tensor, logsumexp: Tensor, stats: Tensor) -> None:
-        _forward_of(self).save(ctx, loss, logsumexp, stats)
+        _forward_of(self)._replace(overwrites=self.overwrites).save(ctx, loss, logsumexp, stats)
 
     @staticmethod
     def backward(ctx: Any, dloss: Tensor | None, dlogsumexp: Tensor | None) -> tuple[Tensor]:
@@ -180,6 +202,35 @@ class CrossEntropyBackward(NamedTuple):
         return _forward_of(self).part().gradient(self.dloss, self.dlogsumexp, self.stats)
 
 
+class CrossEntropyGradient(NamedTuple):
+    """Writes the result of CrossEntropyBackward over the logits, which must be contiguous."""
+
+    logits: Tensor
+    dloss: Tensor
+    dlogsumexp: Tensor | None
+    stats: Tensor
+    target: Tensor
+    label_smoothing: float
+    shard: int
+    shards: int
+    z_loss: float
+    soft_cap: float
+
+    def check(self) -> None:
+        CrossEntropyBackward(*self).check()
+        if not self.logits.is_contiguous():
+            raise ValueError("logits must be contiguous, to be overwritten")
+
+    def outputs(self) -> Tensor:
+        return self.logits.new_empty(0)  # every op has a result
+
+    def fill(self, launch: Launch | None, _: Tensor) -> None:
+        if launch is None:
+            self.logits.copy_(CrossEntropyBackward(*self).formula())
+        else:
+            CrossEntropyBackward(*self).launch(launch.another(), self.logits)
+
+
 def _forward_of(call: CrossEntropyMerge | CrossEntropyBackward) -> CrossEntropyForward:
     return CrossEntropyForward(
         logits=call.logits,
@@ -195,3 +246,4 @@ def _forward_of(call: CrossEntropyMerge | CrossEntropyBackward) -> CrossEntropyF
 cross_entropy_forward = define(CrossEntropyForward)
 cross_entropy_merge = define(CrossEntropyMerge)
 cross_entropy_backward = define(CrossEntropyBackward)
+cross_entropy_gradient_in_place = define(CrossEntropyGradient, changes="logits")

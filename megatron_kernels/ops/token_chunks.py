@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from megatron_kernels.kernels import cross_entropy as kernels
-from megatron_kernels.ops.cross_entropy import cross_entropy_backward, results_over_ranks
+from megatron_kernels.ops.cross_entropy import cross_entropy_gradient_in_place, results_over_ranks
 from megatron_kernels.ops.logits import Logits, empty_results
 from megatron_kernels.ops.products import add_product, multiply
 from megatron_kernels.ops.word_chunks import LinearCrossEntropyForward, chunk_size
@@ -70,7 +70,8 @@ class ThreeProducts(torch.autograd.Function):
             results = results_over_ranks(logits, target[tokens], call.loss, group)
             loss.view(-1)[tokens], _, stats[tokens] = results
             ones = loss.new_ones(len(x))
-            dlogits = cross_entropy_backward(
+            dlogits = logits
+            cross_entropy_gradient_in_place(
                 logits, ones, None, stats[tokens], target[tokens], *options
             )
             if dhidden is not None:
@@ -180,4 +181,4 @@ class SettleWeightGradient(NamedTuple):
         launch.run(kernels.REDO, choices, params, table="redo", rows=words, cols=features)
 
 
-settle_weight_gradient = define(SettleWeightGradient, adds_to="main_grad")
+settle_weight_gradient = define(SettleWeightGradient, changes="main_grad")

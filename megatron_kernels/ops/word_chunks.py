@@ -223,4 +223,4 @@ def chunk_size(count: int) -> int:
 
 linear_cross_entropy_forward = define(LinearCrossEntropyForward)
 linear_cross_entropy_backward = define(LinearCrossEntropyBackward)
-linear_cross_entropy_backward_adding = define(LinearCrossEntropyBackward, adds_to="main_grad")
+linear_cross_entropy_backward_adding = define(LinearCrossEntropyBackward, changes="main_grad")

@@ -69,13 +69,13 @@ _KINDS: dict[object, _Kind] = {
 
 
 def define(
-    call_type: Callable[Arguments, Call[Results]], adds_to: str = ""
+    call_type: Callable[Arguments, Call[Results]], changes: str = ""
 ) -> Callable[Arguments, Results]:
     """Registers the op, and returns the function that calls it, with the class's arguments.
 
-    `adds_to` names an argument that the op changes. It is then `<name>_adding`, with no gradient.
+    `changes` names an argument that it writes to. It is then `<name>_in_place`, with no gradient.
     """
-    operator = _Operator(call_type, adds_to)
+    operator = _Operator(call_type, changes)
     op, dynamic_op, call_eagerly = operator.op, operator.dynamic_op, operator.call_eagerly
     fields, float_fields = operator.fields, operator.float_fields
 
@@ -98,11 +98,13 @@ class _Operator:
     A call goes down through `call_eagerly`, autograd, `run`, the dispatcher and `execute`.
     """
 
-    def __init__(self, call_type: Any, adds_to: str) -> None:
-        self._call_type, self._adds_to = call_type, adds_to
+    def __init__(self, call_type: Any, changes: str) -> None:
+        self._call_type, self._changes = call_type, changes
         self._kinds = {field: _KINDS[hint] for field, hint in call_type.__annotations__.items()}
-        if adds_to:
-            self._kinds[adds_to] = self._kinds[adds_to]._replace(in_schema="Tensor(a!)?")
+        if changes:
+            kind = self._kinds[changes]
+            in_schema = kind.in_schema.replace("Tensor", "Tensor(a!)")
+            self._kinds[changes] = kind._replace(in_schema=in_schema)
         self._accepted = [kind.accepted for kind in self._kinds.values()]
         self._tensor_slots = [i for i, types in enumerate(self._accepted) if Tensor in types]
 
@@ -110,7 +112,7 @@ class _Operator:
         self.float_fields = tuple(f for f, kind in self._kinds.items() if kind is _KINDS[float])
 
         name = re.sub("(?<=.)(?=[A-Z])", "_", call_type.__name__).lower()
-        name += "_adding" if adds_to else ""
+        name += "_in_place" if changes else ""
         call_types[name] = call_type
         self._gradient = Gradient(call_type, f"{NAMESPACE}::{name}")
         self.op = self._define(name)
@@ -129,7 +131,7 @@ class _Operator:
             self._function = self._gradient.function(self.run)
             self._apply = torch_private.bare_apply(self._function)
             _library.impl(name, self._function.apply, "Autograd")
-        elif not self._adds_to:
+        elif not self._changes:
             self._gradient.register(op, self._call_type, _library)
         return op
 
@@ -151,7 +153,7 @@ class _Operator:
             return with_floats_as(traced.Number, args)
 
         op = self._register(name, parameters, execute, make_call, traced.TAGS)
-        if not self._adds_to:
+        if not self._changes:
             self._gradient.register(op, make_call, _library)
         return op
 

@@ -148,3 +148,28 @@ def test_evaluation_keeps_no_layers_output_alive(tmp_path):
             function(data, model)
     """
     assert "alive: 1\n" in run_with(Miniature(BS, tmp_path), code, "--num-layers=8").output
+
+
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="it never overwrites the logits")
+@pytest.mark.parametrize(
+    ("dialect", "arguments"), [(DS, ""), (DS, f"--deepspeed {UNTIED}"), (BS, "--deepspeed")]
+)
+def test_only_logits_that_nobody_else_gets_are_overwritten(dialect, arguments, tmp_path):
+    code = """
+        from unittest import mock
+        from megatron.model import gpt_model
+        from megatron_kernels.ops import cross_entropy as op
+        product = gpt_model.parallel_lm_logits
+        cases = {"plain": mock.patch.object(gpt_model, "parallel_lm_logits", product)}
+        cases["held"] = mock.patch.object(gpt_model, "parallel_lm_logits", wraps=product)
+        if vars(training.get_args()).get("untie_embeddings_and_output_weights"):
+            cases["held"] = model.module.forward_funcs[-2].register_forward_hook(lambda *_: None)
+        for name in ("held", "plain"):
+            overwrite = mock.Mock(wraps=op.cross_entropy_gradient_in_place)
+            with cases[name], mock.patch.object(op, "cross_entropy_gradient_in_place", overwrite):
+                train_step(function, data, chunks, *rest)
+            print(name, "logits are overwritten:", overwrite.called)
+    """
+    output = run_with(Miniature(dialect, tmp_path), code, arguments).output
+    assert "held logits are overwritten: False" in output
+    assert "plain logits are overwritten: True" in output

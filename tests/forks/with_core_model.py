@@ -5,9 +5,11 @@ The reference is core's local spec on core's own code. Each mode needs a process
 
 # ruff: noqa: E402
 
+import dataclasses
 import functools
 import inspect
 import sys
+from unittest import mock
 
 import cuda_on_cpu
 import torch
@@ -152,6 +154,21 @@ def check_meddling(meddle, kind=GPTModel, *, lost, **options):
     assert {"sdpa", "linear"} - kernels == ({lost} if lost else set()), kernels
 
 
+def check_overwritten_logits(meddle, overwritten):
+    """Where the logits fit, they are made. Only those that nobody else gets may be overwritten."""
+    session = megatron.installed()
+    by_default = dataclasses.replace(session.options, enabled=frozenset())
+    model = build(configure(True, **LLAMA))
+    meddle(model)
+    expected, _ = step(model)
+    model.zero_grad()
+    with mock.patch.object(session, "options", by_default):
+        results, kernels = step(model)
+    assert_same(results, expected)
+    assert "linear" not in kernels
+    assert ("overwrite" in kernels) == (overwritten and torch.__version__ >= "2.5")
+
+
 def hook(path, change):
     return lambda model: model.get_submodule(path).register_forward_hook(change)
 
@@ -192,6 +209,7 @@ mk.distributed.init(None if DEVICE == "cuda" else "gloo")
 parallel_state.initialize_model_parallel()
 watch(fused_attention, "attend", "sdpa")
 watch(mk, "linear_cross_entropy", "linear")
+watch(ops.cross_entropy, "cross_entropy_gradient_in_place", "overwrite")
 if MODE == "spec":
     check_spec()
     check_spec(**LLAMA, qk_layernorm=True)
@@ -215,3 +233,5 @@ else:
     check_meddling(hook("output_layer", lambda _, args, y: (y[0].tanh() * 1, None)), lost="linear")
     check_meddling(double_own_loss, lost="linear")
     check_meddling(lambda model: None, WithZLoss, lost="linear")
+    check_overwritten_logits(lambda model: None, True)
+    check_overwritten_logits(hook("output_layer", lambda *_: None), False)

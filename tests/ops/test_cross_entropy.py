@@ -1,5 +1,6 @@
 import datetime
 import math
+import random
 from unittest import mock
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from distributed import launching
-from op_checks import BF16, assert_accurate, assert_rounds_to, case, quick_builds
+from op_checks import BF16, assert_accurate, assert_rounds_to, case, quick_builds, relayout
 from torch.distributed._tensor import DTensor
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -173,7 +174,8 @@ def run_shard():
             exact.backward(dloss.double())
             shard = given.chunk(2, -1)[rank].requires_grad_()
             with mk.use_backend(backend):
-                loss = cross_entropy(shard, target, smoothing, group=dist.group.WORLD, **options)
+                more = {"group": dist.group.WORLD, "overwrite_logits": bool(options)}
+                loss = cross_entropy(shard.clone(), target, smoothing, **more, **options)
                 loss.backward(dloss)
             assert_rounds_to(loss, exact.detach())
             assert_rounds_to(shard.grad, whole.grad.chunk(2, -1)[rank])
@@ -192,6 +194,65 @@ def run_shard():
 def test_two_shards_equal_the_whole():
     command = [*launching.launcher("forked", 2), "ops.test_cross_entropy"]
     launching.run(command, PYTHONPATH=f"{launching.ROOT}:{launching.ROOT}/tests")
+
+
+def loss_of_made_logits(x, target, seed=None, **options):
+    """Returns a copy of `x`, in a layout that `seed` picks, and a total of both its results."""
+    logits = x.clone() if seed is None else relayout(x, random.Random(seed))
+    loss, logsumexp = cross_entropy(logits, target, 0.1, return_logsumexp=True, **options)
+    return logits, loss.sum() + logsumexp.square().sum() / 8
+
+
+@quick_builds
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="it cannot say whether a graph is kept")
+@pytest.mark.parametrize("width", [37, 2048])
+def test_the_gradient_may_overwrite_the_logits(device, width):
+    x, target = torch.randn(4, width).to(device, BF16), torch.tensor([0, 36, -100, 7]).to(device)
+    overwritten = set()
+    for seed in range(12):
+        options = {"seed": seed, "z_loss": 0.01, "soft_cap": 9}
+        given, total = loss_of_made_logits(x.requires_grad_(), target, **options)
+        (expected,) = torch.autograd.grad(total, given)
+        assert torch.equal(given, x)
+        logits, total = loss_of_made_logits(x, target, overwrite_logits=True, **options)
+        (gradient,) = torch.autograd.grad(total, logits)
+        assert torch.equal(gradient, expected)
+        assert (gradient.data_ptr() == logits.data_ptr()) == logits.is_contiguous()
+        overwritten.add(logits.is_contiguous())
+    assert overwritten == {False, True}
+
+
+@pytest.mark.backends("torch")
+def test_logits_that_may_be_needed_again_are_not_overwritten(device):
+    x, target = torch.randn(4, 37, requires_grad=True), torch.tensor([0, 36, -100, 7])
+    (expected,) = torch.autograd.grad(loss_of_made_logits(x, target)[1], x)
+    # With hooks on saved tensors, autograd would not notice an edit.
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
+        _, total = loss_of_made_logits(x, target, overwrite_logits=True)
+    for again in (True, True, False):
+        assert torch.equal(torch.autograd.grad(total, x, retain_graph=again)[0], expected)
+
+    _, total = loss_of_made_logits(x, target, overwrite_logits=True)
+    (gradient,) = torch.autograd.grad(total, x, create_graph=True, retain_graph=False)
+    with pytest.raises(RuntimeError, match="double backward"):
+        gradient.sum().backward()
+
+
+@pytest.mark.backends("torch")
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="it cannot say whether a graph is kept")
+def test_an_op_that_saved_overwritten_logits_raises(device):
+    logits = torch.randn(4, 37, requires_grad=True).tanh()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        cross_entropy(logits, torch.arange(4), overwrite_logits=True).sum().backward()
+
+
+@pytest.mark.backends("torch")
+def test_compiled_code_leaves_the_logits_alone(device):
+    x, target = torch.randn(4, 37, requires_grad=True), torch.arange(4)
+    compiled = torch.compile(cross_entropy, backend="aot_eager", fullgraph=True)
+    compiled(logits := x.clone(), target, overwrite_logits=True).sum().backward()
+    assert torch.equal(logits, x)
+    assert torch.equal(x.grad, *torch.autograd.grad(cross_entropy(x, target).sum(), x))
 
 
 if __name__ == "__main__":

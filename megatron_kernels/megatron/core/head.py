@@ -1,4 +1,7 @@
-"""The output layer and the loss of core's language models, without the logits of all tokens."""
+"""The output layer and the loss of core's language models, where only the loss needs the logits.
+
+Large logits are never made whole. Smaller ones are, and backward writes their gradient over them.
+"""
 
 import ast
 import importlib
@@ -13,9 +16,9 @@ from torch import Tensor
 
 import megatron_kernels as mk
 from megatron_kernels.megatron.core import prediction, promises
-from megatron_kernels.megatron.core.loss import FUSED_FUNCTION, UnmadeLogits
+from megatron_kernels.megatron.core.loss import FUSED_FUNCTION, SpareLogits, UnmadeLogits
 from megatron_kernels.megatron.fused.loss import our_smoothing, wants_linear
-from megatron_kernels.megatron.patching import Fusion, Plan, Session, guards, plain
+from megatron_kernels.megatron.patching import Fusion, Plan, Session, guards, plain, variant
 
 NAME = "linear-cross-entropy"
 _GPT = "megatron.core.models.gpt.gpt_model"
@@ -43,6 +46,9 @@ def _postprocess(session: Session, theirs: Any, self: Any, *args: Any, **given: 
     if args or not _may_skip_logits(session, self, given):
         return theirs(self, *args, **given)
     cap = getattr(self.config, _CAP) if _CAP in inspect.unwrap(theirs).__code__.co_names else None
+    if not _wants_linear(session, self, given):
+        has_other_users = cap or self.config.mtp_num_layers
+        return theirs(self if has_other_users else _with_spare_logits(self), **given)
     if not self.config.mtp_num_layers:
         return _losses(session, self, cap=cap, **given)
     why = "the heads' logits are capped" if cap else prediction.obstacle(session, sys.modules[_GPT])
@@ -60,9 +66,20 @@ def _hybrids_forward(session: Session, theirs: Any, self: Any, *args: Any, **giv
             session.decline(NAME, why)
         elif self.config.mtp_num_layers:
             session.decline(NAME, "--mtp-num-layers needs the logits in a hybrid model")
-        else:
+        elif _wants_linear(session, self, given):
             given["output_processor"] = partial(_losses, session, self)
+        else:
+            self = _with_spare_logits(self)
     return theirs(self, *args, **given)
+
+
+def _with_spare_logits(model: Any) -> Any:
+    """Returns a copy of the model that lets the loss overwrite its logits."""
+
+    def losses(labels: Tensor, logits: Tensor) -> Tensor:
+        return model.compute_language_model_loss(labels, SpareLogits(logits))
+
+    return variant(model, compute_language_model_loss=losses)
 
 
 def _losses(session: Session, model: Any, cap: Any = None, **given: Any) -> Tensor:
@@ -103,12 +120,15 @@ def _unmade_logits(
     return UnmadeLogits(loss, lambda positions: x[positions].detach() @ weight.detach().T)
 
 
-def _may_skip_logits(session: Session, model: Any, given: dict[str, Any]) -> bool:
-    is_for_loss = given.get("labels") is not None and model.post_process
-    if not is_for_loss or any(map(given.get, _SPECIAL_CALLS)):
-        return False
+def _wants_linear(session: Session, model: Any, given: dict[str, Any]) -> bool:
     words = model.vocab_size // model.config.tensor_model_parallel_size
-    if not wants_linear(session, given["labels"].numel() * words, model.config.params_dtype):
+    return wants_linear(session, given["labels"].numel() * words, model.config.params_dtype)
+
+
+def _may_skip_logits(session: Session, model: Any, given: dict[str, Any]) -> bool:
+    """Says whether the logits would go from a plain output layer to our loss, and nowhere else."""
+    is_for_loss = given.get("labels") is not None and model.post_process
+    if not is_for_loss or any(map(given.get, _SPECIAL_CALLS)) or not session.holds(NAME):
         return False
     if why := _obstacle(session, model):
         return session.decline(NAME, why)

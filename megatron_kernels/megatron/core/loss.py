@@ -7,6 +7,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from torch import Tensor
+
 from megatron_kernels.megatron.fused.loss import FUNCTION, NAME, of_logits
 from megatron_kernels.megatron.patching import Fusion, Job, Plan, Session
 
@@ -22,9 +24,19 @@ class UnmadeLogits:
     make: Callable[[slice], Any]  # the logits of some positions, for what is only logged
 
 
+@dataclasses.dataclass(frozen=True)
+class SpareLogits:
+    """Goes to a model's loss in place of logits that nobody else holds, which it may overwrite."""
+
+    tensor: Tensor
+
+
 def _loss(session: Session, theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    given = inspect.signature(theirs).bind(*args, **kwargs).arguments  # forks order them otherwise
+    call = inspect.signature(theirs).bind(*args, **kwargs)  # forks order them otherwise
+    given = dict(call.arguments)
     logits, target = given.pop("vocab_parallel_logits"), given.pop("target")
+    if is_spare := isinstance(logits, SpareLogits):
+        logits = call.arguments["vocab_parallel_logits"] = logits.tensor
     group = given.pop("tp_group", None)
     options = {name: value for name, value in given.items() if value}
     if isinstance(logits, UnmadeLogits) and options.pop("return_argmax", False):
@@ -36,8 +48,8 @@ def _loss(session: Session, theirs: Callable[..., Any], *args: Any, **kwargs: An
     elif session.holds(NAME):
         if group is None:
             group = sys.modules["megatron.core.parallel_state"].get_tensor_model_parallel_group()
-        return of_logits(session, logits, target, group, **options)
-    return theirs(*args, **kwargs)
+        return of_logits(session, logits, target, group, overwrite_logits=is_spare, **options)
+    return theirs(*call.args, **call.kwargs)
 
 
 def _plan(plan: Plan, module: ModuleType) -> None:

@@ -24,7 +24,7 @@ def promise(session: Session, x: Tensor, weight: Tensor, mask: Tensor | None) ->
         session.decline(NAME, "it is not given the weights of a loss's tokens, as loss_mask")
     elif x.dtype == torch.float16 or x.dtype != weight.dtype:
         session.decline(NAME, "the output layer is in fp16, or in two dtypes")
-    elif held > min(2 * logits, session.memory / SHARE):  # the plain loss holds the first
+    elif held > min(2 * logits, session.memory / SHARE):  # the logits and their gradient
         session.decline(NAME, "the weight's gradient would take too much memory")
     else:
         session.use(NAME)

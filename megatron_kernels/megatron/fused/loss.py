@@ -10,7 +10,7 @@ import megatron_kernels as mk
 from megatron_kernels.megatron.patching import Session
 
 NAME, LINEAR, FUNCTION = "cross-entropy", "linear-cross-entropy", "vocab_parallel_cross_entropy"
-SHARE = 16  # logits that fill this part of the device fill an eighth with their gradient
+SHARE = 16  # logits that fill more than this part of the device get the linear loss
 
 
 def wants_linear(session: Session, logits: int, dtype: torch.dtype) -> bool:

@@ -30,10 +30,14 @@ def token_losses(
 ) -> Tensor:
     """Returns each token's loss, with the vocabulary split over `group`. `name` is its fusion."""
     gpt, (x, weight) = sys.modules[GPT], logits
-    if weight is None:
+    if weight is None or not _wants_linear(session):
+        # Logits that are made here reach nobody else. Those that a pipeline stage returns stay in
+        # DeepSpeed's buffers after backward, until a later micro-batch replaces them.
+        x = x if weight is None else gpt.parallel_lm_logits(x, weight, True)
         if x.dtype != torch.float32:
             session.use(HALF)
-        return session.run(name, mk.vocab_parallel_cross_entropy, x, labels, group=group)
+        options = {"group": group, "overwrite_logits": weight is not None}
+        return session.run(name, mk.vocab_parallel_cross_entropy, x, labels, **options)
     is_split = getattr(gpt.get_args(), "sequence_parallel", False)
     if is_split:
         x = gpt.tensor_parallel.gather_from_sequence_parallel_region(x)  # which sums the gradient
@@ -62,17 +66,22 @@ def has_our_loss(
     return plain.is_forks(session, called, patch, f"{package}.cross_entropy", function)
 
 
-def may_skip_product(session: Session) -> bool:
-    gpt, name = sys.modules[GPT], "parallel_lm_logits"
-    args = gpt.get_args()
+def _wants_linear(session: Session) -> bool:
+    args = sys.modules[GPT].get_args()
     words = args.padded_vocab_size // args.tensor_model_parallel_size
     tokens = (
         args.micro_batch_size * args.seq_length // getattr(args, "ds_sequence_parallel_size", 1)
     )
-    if not loss.wants_linear(session, tokens * words, args.params_dtype):
+    return loss.wants_linear(session, tokens * words, args.params_dtype)
+
+
+def may_skip_product(session: Session) -> bool:
+    """Says whether the output layer's product may be left to `token_losses`."""
+    gpt, name = sys.modules[GPT], "parallel_lm_logits"
+    if not session.holds(LINEAR):
         return False
     # That schedule puts off each weight's gradient, inside the fork's linear layer.
-    if getattr(args, "enable_zbh1_pipeline", False):
+    if getattr(gpt.get_args(), "enable_zbh1_pipeline", False):
         return session.decline(LINEAR, "--enable-zbh1-pipeline")
     return plain.is_forks(session, getattr(gpt, name), LINEAR, _LANGUAGE_MODEL, name)
 
