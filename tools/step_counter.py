@@ -2,7 +2,8 @@
 
 The model has its real size, but an op on a large tensor only allocates its result. A launch takes
 the time of its bytes or of its arithmetic, whichever is longer, at an H200's rates. The sum of
-those times is the step's floor: a bound, and no timing. tools/time_step.py is the command.
+those times is the step's floor: a bound, and no timing. There is no cache: an element that an index
+names twice is moved twice. tools/time_step.py is the command.
 """
 
 import collections
@@ -39,6 +40,8 @@ _NO_LAUNCH = {
 }
 _READS_NOTHING = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
 _READS_WHAT_IT_WRITES = {"embedding", "index", "index_select", "gather"}
+# Autograd adds in place, unless a dispatch mode such as ours is watching. So both count alike.
+_ADDS_AT_INDEX = {"index_add", "index_add_", "scatter_add", "scatter_add_"}
 _OVERWRITES_FIRST = {"copy_", "zero_", "fill_"}
 _PRODUCTS = {"mm", "addmm", "addmm_", "bmm", "baddbmm"}
 _FOLLOWS_ROUTING = {"clone", "sum", "masked_select"}  # whose values decide the experts' shapes
@@ -101,11 +104,16 @@ def _traffic(op: Any, args: Sequence[Any], kwargs: Any, outputs: list[Tensor]) -
         return written
     if name in _READS_WHAT_IT_WRITES:
         return 2 * written
+    if name in _ADDS_AT_INDEX:  # it reads and writes a sum for each element that it adds
+        _, index, source = inputs
+        return _bytes([index]) + 3 * _bytes([source])
     if name == "index_put_":
         return 2 * _bytes(inputs[1:])
     if name in _OVERWRITES_FIRST or (name in _PRODUCTS and kwargs.get("beta") == 0):
         return read - _bytes(inputs[:1]) + written
     named = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False))
+    if named.get("copy_values") is False:  # it leaves the values, which are as large as the keys
+        return read - _bytes(outputs[1:2]) + written
     return read // 2 + written if named.get("causal") else read + written
 
 

@@ -71,3 +71,35 @@ def test_a_mask_that_was_never_computed_counts_as_causal(counter):
     with counter:
         mask = torch.ones(1, 1, 512, 512).tril() < 0.5
         assert masks.of_causal_layer(mask, 512, 512) == masks.Sight()
+
+
+def moved(counter):
+    return sum(tally.bytes for tally in counter.tallies.values())
+
+
+def test_an_indexed_sum_reads_and_writes_its_total_for_each_row(counter):
+    tokens, index = torch.empty(512, 256, requires_grad=True), torch.arange(8 * 512) % 512
+    gradient = torch.empty_like(tokens)
+    with counter:  # as in core's permute and unpermute
+        rows = tokens.index_select(0, index)
+        total = torch.zeros(512, 256).scatter_add_(0, index[:, None].expand(-1, 256), rows)
+        torch.autograd.grad(total, tokens, gradient)
+    # Each way: a gather of the rows, zeros, and a sum that reads its index and the rows.
+    assert moved(counter) == 2 * (2 * rows.nbytes + tokens.nbytes + index.nbytes + 3 * rows.nbytes)
+
+
+def test_values_that_are_not_copied_are_not_read(counter):
+    qkv, table = torch.empty(4096, 1, (2 + 2) * 128), torch.ones(128)
+    with counter:
+        q, k, _ = mk.split_qkv(qkv, 2, table, table, copy_values=False)
+    assert moved(counter) == 2 * (q.nbytes + k.nbytes + table.nbytes)
+
+
+def test_a_gradient_over_the_logits_takes_no_memory_and_two_passes(counter):
+    target = torch.zeros(TOKENS, dtype=torch.int64)
+    with counter:
+        logits = torch.empty(TOKENS, WORDS, dtype=BF16, requires_grad=True)
+        loss = mk.vocab_parallel_cross_entropy(logits, target, overwrite_logits=True)
+        torch.autograd.grad(loss.sum(), logits)
+    assert counter.peak_bytes == pytest.approx(LOGITS, rel=0.01)
+    assert moved(counter) == pytest.approx(3 * LOGITS, rel=0.01)
