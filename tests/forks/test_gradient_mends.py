@@ -104,6 +104,18 @@ for ours, theirs in zip(part.parameters(), whole.parameters()):
 engine = training.setup_model_and_optimizer()[0][0]
 assert not engine.is_pipe_partitioned and not engine.is_grad_partitioned
 """
+# Each rank has half of the vocabulary, so the input's gradient is the sum of the two ranks'.
+VOCABULARY = """
+from types import SimpleNamespace as Bag
+from megatron_kernels import megatron as ours
+from megatron_kernels.megatron.core import head
+x, weight = torch.randn(3, 2, 4, requires_grad=True), torch.randn(8, 4)
+labels = torch.randint(8, (3, 2))
+layer = Bag(sequence_parallel=False, tp_group=dist.group.WORLD, gradient_accumulation_fusion=False)
+logits = head._unmade_logits(ours.installed(), layer, x, weight.chunk(2)[dist.get_rank()], None)
+whole = torch.nn.functional.cross_entropy((x @ weight.T).mT, labels, reduction="none")
+torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (logits.loss(labels), whole)))
+"""
 # Both ranks have the same default generator, as in the fork, and their own in the tracker.
 DROPPED = """
 from types import SimpleNamespace as Bag
@@ -135,6 +147,5 @@ def test_ranks_that_split_the_layers_or_the_sequence_get_one_ranks_gradients(tmp
     arguments = "import argparse\n"
     arguments += "def get_args(): return argparse.Namespace(sequence_parallel=1, deepspeed=1)"
     files = {"training.py": TRAINING, "global_vars.py": arguments, "model/gpt_model.py": LAYER}
-    assert run(tmp_path, START + STAGES + SPLIT + DROPPED, files, "--disable=startup", ranks=2) == [
-        1
-    ]
+    script = START + STAGES + SPLIT + VOCABULARY + DROPPED
+    assert run(tmp_path, script, files, "--disable=startup", ranks=2) == [1]

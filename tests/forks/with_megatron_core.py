@@ -18,6 +18,7 @@ from megatron.core.fusions import fused_bias_dropout, fused_cross_entropy
 from megatron.core.fusions.fused_softmax import FusedScaleMaskSoftmax
 from megatron.core.models.common.embeddings import rope_utils
 from megatron.core.models.gpt import gpt_layer_specs
+from megatron.core.optimizer import clip_grads
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.mlp import MLP
@@ -122,6 +123,16 @@ def check_rotary():
     assert torch.equal(rope_utils.apply_rotary_pos_emb(x, angles, config), interleaved)
 
 
+def check_clipping():
+    """Calls what core's clipping does, whose own two functions insist on a GPU."""
+    gradients, flag = [torch.tensor([3.0]), torch.tensor([4.0])], torch.zeros(1, dtype=torch.int)
+    apply = clip_grads.multi_tensor_applier
+    assert clip_grads.l2_norm_impl.__module__.startswith("megatron_kernels.")
+    assert apply(clip_grads.l2_norm_impl, flag, [gradients], False)[0] == 5
+    apply(clip_grads.multi_tensor_scale_impl, flag, [gradients, gradients], 0.5)
+    assert torch.cat(gradients).tolist() == [1.5, 2.0]
+
+
 torch.manual_seed(0)
 documents = torch.ones(1, 1, 9, 9, dtype=torch.bool).triu(1)
 documents[..., 4:, :4] = True
@@ -140,5 +151,6 @@ check_mlp(F.gelu, gated=False)
 check_mlp(F.gelu, gated=True)
 check_mlp(F.silu, gated=True)
 check_dropout_add()
+check_clipping()
 check_losses()
 check_rotary()
