@@ -57,11 +57,23 @@ def install(
             "megatron is already imported; call megatron_kernels.install() before that import, "
             "or start the script with `megatron-kernels run`"
         )
-    if session:  # it is changed in place, since `verify` may be holding it
-        session.options, session.off = options, _switched_off(options)
-        session.applied -= session.off
+    if session:
+        _change(session, options)
     else:
         start(options)
+
+
+def _change(session: Session, options: Options) -> None:
+    """Gives a session more options. It is changed in place, since `verify` may be holding it."""
+    off = _switched_off(options)
+    # A fusion asks at each call whether it is on. A fix to torch or DeepSpeed does not.
+    if made := sorted(session.applied & off - {fusion.name for fusion in FUSIONS}):
+        raise SettingError(
+            f"{made[0]} has already been applied. Disable it in the first call of install(), or "
+            f"with `run --disable {made[0]}`"
+        )
+    session.options, session.off = options, off
+    session.applied -= off
 
 
 def options_for(

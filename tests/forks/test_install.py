@@ -8,6 +8,7 @@ import types
 from pathlib import Path
 
 import pytest
+import torch
 from distributed import launching
 from forks.miniature import Miniature
 
@@ -142,6 +143,13 @@ def test_closing_a_session_takes_its_patches_back():
     assert session.holds("outer") and vars(module) != before
     session.close()
     assert not session.holds("outer") and vars(module) == before
+
+
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="this torch needs no such fix")
+def test_a_fix_that_is_already_applied_cannot_be_disabled():
+    script = "import megatron_kernels as mk; mk.install(); mk.install(disable=['checkpoint-types'])"
+    with pytest.raises(AssertionError, match="checkpoint-types has already been applied"):
+        launching.run([sys.executable, "-c", script])
 
 
 def test_a_spawned_worker_has_all_of_its_parents_options(mock_fork):
