@@ -1,7 +1,8 @@
 """Options of the model that Megatron-LM accepts and then ignores.
 
 A new model obeys each, or is refused. Its checkpoint records the values, and a job that loads it
-uses those. A checkpoint with no record computes what Megatron-LM alone would.
+uses those. Megatron Bridge's description of a model counts as such a record. A checkpoint with no
+record computes what Megatron-LM alone would.
 """
 
 import contextlib
@@ -19,6 +20,7 @@ from unittest import mock
 import torch
 
 from megatron_kernels.errors import SettingError
+from megatron_kernels.megatron.core import bridge
 from megatron_kernels.megatron.patching import Function, Job, Patch, Plan, Session, conventions
 from megatron_kernels.megatron.patching.conventions import Record, Saved
 
@@ -83,10 +85,13 @@ class _Options:
         self._session, self._get_args = session, get_args
         self._record: Record | None = None
         self._unrecorded: dict[str, float] = {}  # what a checkpoint with no record would get
+        self._imported: dict[str, Any] = {}  # the model's settings, if Megatron Bridge saved it
 
     def initialize(self, theirs: Function, *args: Any, **kwargs: Any) -> Any:
         result, job = theirs(*args, **kwargs), Job(self._get_args())
         saved = _find(job.args)
+        if saved and saved.args is None and (model := bridge.read_model(saved.path)):
+            self._imported, saved = model, Saved(saved.path, bridge.as_record(model))
         self._record = Record(self._session, job.args, lambda: saved)
         for fault in () if job.option("use_legacy_models") else _beyond_mending(job):
             if not saved or self._record.stored:
@@ -94,12 +99,27 @@ class _Options:
             self._session.note(f"{fault}, so it has no effect on this checkpoint", "model")
         return result
 
+    def _is_the_jobs(self, config: Any) -> bool:
+        """Says whether this is the model that the arguments describe. A script may build others."""
+        return all(getattr(config, size) == vars(self._get_args())[size] for size in _SIZES)
+
+    def _expect_imported(self, built: dict[str, Any]) -> None:
+        found = list(bridge.differences(self._imported, built))
+        if found and ANEW in self._session.off:
+            raise SettingError(
+                "these arguments describe another model than the checkpoint's run_config.yaml: "
+                f"{'; '.join(found)}. Correct those options. To change the model on purpose, "
+                f"give `--enable {ANEW}`"
+            )
+        changes = f", but {'; '.join(found)}" if found else ""
+        self._session.note(f"as in the checkpoint's run_config.yaml{changes}", "model")
+
     def _settle(self, name: str, config: Any, asked: float | None, today: float | None) -> float:
         """Returns a convention's value. `today` is what Megatron-LM alone would compute with."""
         (option, neutral), record, args = _OPTIONS[name], self._record, self._get_args
         today = today or neutral
-        if not record or any(getattr(config, size) != vars(args())[size] for size in _SIZES):
-            return today  # it is not the model that the arguments describe
+        if not record or not self._is_the_jobs(config):
+            return today
         self._unrecorded[name] = today
         remedy = f"`--enable {ANEW}` takes {option} as given, and records that"
         if ANEW not in self._session.off:
@@ -139,6 +159,8 @@ class _Options:
     def build_gpt(self, theirs: Function, *args: Any, **kwargs: Any) -> None:
         call = inspect.signature(theirs).bind(*args, **kwargs)
         given, job = call.arguments, Job(self._get_args() if self._record else Namespace())
+        if self._imported and self._is_the_jobs(given["config"]):
+            self._expect_imported(vars(given["config"]) | given)
         today = (
             given.get("rope_scaling_factor", _USUAL_FACTOR) if given.get("rope_scaling") else None
         )
