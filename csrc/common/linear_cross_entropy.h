@@ -59,8 +59,9 @@ struct RedoWeightGradient : RowKernel<S> {
     const int64_t target = p.hidden.target[token];
     if (target < 0) return 0;
     const LogitStats stats = p.stats[token];
-    // The statistics are those of rounded logits.
-    const auto x = capped<true, 1>({Pack<T, 2>::round({product, 0}).floats()[0]}, p.extras);
+    // The statistics are those of rounded logits. On Intel, a lone pair would go through memory.
+    const auto rounded = Pack<T, S::width>::round(Floats<S::width>::all(product));
+    const auto x = capped<true, 1>({rounded.floats()[0]}, p.extras);
     const float growth = 1 + 2 * p.extras.z_loss * (stats.max + natural_log(stats.sum));
     const float hit = target == p.hidden.first_word + word ? p.hidden.on_target : 0;
     const float dx = exp_below(x, stats.max)[0] * fast_reciprocal(stats.sum) * growth;
