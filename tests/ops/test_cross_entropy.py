@@ -238,12 +238,13 @@ def test_logits_that_may_be_needed_again_are_not_overwritten(device):
         gradient.sum().backward()
 
 
-@pytest.mark.backends("torch")
+@quick_builds
 @pytest.mark.skipif(torch.__version__ < "2.5", reason="it cannot say whether a graph is kept")
 def test_an_op_that_saved_overwritten_logits_raises(device):
-    logits = torch.randn(4, 37, requires_grad=True).tanh()
+    logits = torch.randn(4, 37, device=device, dtype=BF16, requires_grad=True).tanh()
+    target = torch.arange(4, device=device)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        cross_entropy(logits, torch.arange(4), overwrite_logits=True).sum().backward()
+        cross_entropy(logits, target, overwrite_logits=True).sum().backward()
 
 
 @pytest.mark.backends("torch")
