@@ -114,6 +114,8 @@ def _traffic(op: Any, args: Sequence[Any], kwargs: Any, outputs: list[Tensor]) -
     named = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False))
     if named.get("copy_values") is False:  # it leaves the values, which are as large as the keys
         return read - _bytes(outputs[1:2]) + written
+    if name == "split_qkv_backward" and named["qkv"] is not None:  # no norm needs the values
+        return read - _bytes([named["dv"]]) + written
     return read // 2 + written if named.get("causal") else read + written
 
 

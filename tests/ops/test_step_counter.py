@@ -88,11 +88,14 @@ def test_an_indexed_sum_reads_and_writes_its_total_for_each_row(counter):
     assert moved(counter) == 2 * (2 * rows.nbytes + tokens.nbytes + index.nbytes + 3 * rows.nbytes)
 
 
-def test_values_that_are_not_copied_are_not_read(counter):
-    qkv, table = torch.empty(4096, 1, (2 + 2) * 128), torch.ones(128)
+def test_the_split_moves_only_the_gradient_of_values_that_it_leaves(counter):
+    qkv, row = torch.empty(4096, 1, (2 + 2) * 128, requires_grad=True), torch.ones(128)
     with counter:
-        q, k, _ = mk.split_qkv(qkv, 2, table, table, copy_values=False)
-    assert moved(counter) == 2 * (q.nbytes + k.nbytes + table.nbytes)
+        q, k, v = heads = mk.split_qkv(qkv, 2, row, row, row, row, copy_values=False)
+        assert moved(counter) == 2 * (q.nbytes + k.nbytes) + 4 * row.nbytes
+        counter.restart()
+        torch.autograd.grad(heads, qkv, heads)
+    assert moved(counter) == 3 * (q.nbytes + k.nbytes) + 2 * v.nbytes + 6 * row.nbytes
 
 
 def test_a_gradient_over_the_logits_takes_no_memory_and_two_passes(counter):
