@@ -56,9 +56,10 @@ _MEGATRON_LM_SPELLING = {
 _BLOOM = "--position-embedding-type=alibi --embed-layernorm"
 _QWEN3 = (
     "--swiglu --normalization=RMSNorm --position-embedding-type=rope --disable-bias-linear "
-    "--qk-layernorm --group-query-attention --attention-dropout=0 --hidden-dropout=0"
+    "--qk-layernorm --kv-channels=128 --group-query-attention --attention-dropout=0 "
+    "--hidden-dropout=0"
 )
-_LARGE_QWEN3 = f"{_QWEN3} --kv-channels=128 --untie-embeddings-and-output-weights"
+_LARGE_QWEN3 = f"{_QWEN3} --untie-embeddings-and-output-weights"
 _EXPERTS = (
     "--num-experts=128 --moe-router-topk=8 --moe-ffn-hidden-size=768 --moe-router-dtype=fp32 "
     "--moe-token-dispatcher-type=alltoall"
@@ -68,9 +69,9 @@ _RECIPES = {
     "llama": ((16, 2048, 32, 4096, 128256, 1), _LLAMA),
     "bloom": ((24, 2048, 16, 2048, 131072, 2), _BLOOM),
     "bloom-8k": ((24, 2048, 16, 8192, 131072, 1), _BLOOM),
-    "qwen3-0.4b": (
-        (22, 768, 12, 4096, 262144, 4),
-        f"{_QWEN3} --num-query-groups=12 --ffn-hidden-size=2304",
+    "qwen3-0.4b": (  # OpenEuroLLM's model of 0.39B parameters
+        (22, 768, 8, 4096, 262144, 4),
+        f"{_QWEN3} --num-query-groups=8 --ffn-hidden-size=2304",
     ),
     "qwen3-8b": (
         (36, 4096, 32, 4096, 151936, 1),

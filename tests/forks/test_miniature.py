@@ -308,6 +308,7 @@ def test_a_script_with_a_loop_of_its_own_gets_the_summary_and_the_check(checkout
     from megatron import initialize, training
     initialize.initialize_megatron()
     model = model_provider()
+    torch.optim.SGD(model.parameters()).step()  # as DeepSpeed's fp16 optimizer does at its start
     forward_step(training.batches(), model).backward()
     torch.optim.SGD(model.parameters()).step()
     print("the second step")
@@ -317,6 +318,7 @@ def test_a_script_with_a_loop_of_its_own_gets_the_summary_and_the_check(checkout
     script.write_text(script.read_text().rpartition("    observer.finish")[0] + loop)
     trained = mini.train()
     assert_says_what_ran(trained, f"{GPT} linear-bias qkv")
+    assert trained.output.count("megatron-kernels:") == 1
     assert trained.output.endswith("the second step\n")
 
 

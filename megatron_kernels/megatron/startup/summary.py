@@ -53,8 +53,13 @@ def expect_any_script(session: Session) -> None:
         if session.has_news:
             _tell(session, _facts(session, Job()), is_first_rank())
 
+    def after_step(*_: Any) -> None:
+        # DeepSpeed's fp16 optimizer takes a step to make its state, before the model has run.
+        if not session.steps and (session.fused or session.declined):
+            tell()
+
     if "startup" not in session.off:
-        hook = register_optimizer_step_post_hook(lambda *_: None if session.steps else tell())
+        hook = register_optimizer_step_post_hook(after_step)
         session.cleanup.callback(hook.remove)
         session.cleanup.callback(atexit.unregister, atexit.register(tell))
 
