@@ -132,7 +132,9 @@ def assert_says_what_ran(trained, expected):
 def test_fp32_gradients_equal_the_unpatched_models(checkout, dialect, arguments, options, expected):
     mini = checkout(dialect)
     ours = mini.train(arguments, options)
-    theirs = mini.train(arguments, f"{options.replace(SDPA, '')} --disable=kernels,sdpa")
+    # With fp32-positions, the reference would add ALiBi in our code too.
+    off = "--disable=kernels,sdpa,fp32-positions"
+    theirs = mini.train(arguments, f"{options.replace(SDPA, '')} {off}")
     assert theirs.summary("fused") == ["nothing"]
     assert not theirs.kernels and not theirs.ranks[0]["sdpa"]
     assert largest_error(ours, theirs) < 2e-5

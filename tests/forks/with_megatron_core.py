@@ -83,12 +83,13 @@ def check_mlp(activation, gated):
 
 
 def check_dropout_add():
-    def add(fused):
-        function = fused_bias_dropout.get_bias_dropout_add(training=True, fused=fused)
-        return lambda x, bias, residual: function((x, bias), residual, 0.0)
+    def add(fused, training, rate):
+        function = fused_bias_dropout.get_bias_dropout_add(training, fused)
+        return lambda x, bias, residual: function((x, bias), residual, rate)
 
     inputs = torch.randn(5, 2, 24), torch.randn(24), torch.randn(5, 2, 24)
-    compare("dropout_add_backward", add(True), add(False), *inputs)
+    for mode in ((True, 0.0), (True, 1.0), (False, 0.5)):
+        compare("dropout_add_backward", add(True, *mode), add(False, *mode), *inputs)
 
 
 def check_losses():
