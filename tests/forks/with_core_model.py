@@ -193,6 +193,10 @@ def double_own_loss(model):
     model.vocab_parallel_cross_entropy = lambda *args: 2 * own(*args)
 
 
+def give_output_bias(model):
+    model.output_layer.bias = torch.nn.Parameter(torch.linspace(-1, 1, 40, device=DEVICE))
+
+
 class WithZLoss(GPTModel):
     def compute_language_model_loss(self, labels, logits):
         z = logits.logsumexp(-1).T
@@ -231,6 +235,7 @@ else:
     attention = dot_product_attention.DotProductAttention
     check_meddling(replace(attention, "forward", lambda y: y.mul_(2)), lost=None)
     check_meddling(hook("output_layer", lambda _, args, y: (y[0].tanh() * 1, None)), lost="linear")
+    check_meddling(give_output_bias, lost="linear")
     check_meddling(double_own_loss, lost="linear")
     check_meddling(lambda model: None, WithZLoss, lost="linear")
     check_overwritten_logits(lambda model: None, True)

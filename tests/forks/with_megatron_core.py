@@ -14,7 +14,7 @@ from megatron_kernels import ops
 mk.install()
 
 from megatron.core import parallel_state, tensor_parallel
-from megatron.core.fusions import fused_bias_dropout, fused_cross_entropy
+from megatron.core.fusions import fused_bias_dropout, fused_bias_swiglu, fused_cross_entropy
 from megatron.core.fusions.fused_softmax import FusedScaleMaskSoftmax
 from megatron.core.models.common.embeddings import rope_utils
 from megatron.core.models.gpt import gpt_layer_specs
@@ -80,6 +80,14 @@ def check_mlp(activation, gated):
         return mlp(x)[0]
 
     compare("activation_backward", lambda x: mlp(x)[0], unfused, 10 * torch.randn(5, 2, 24))
+
+
+def check_swiglu_with_an_option():
+    x, before = torch.randn(2, 8), ops.launch_counts.total()
+    with torch.compiler.set_stance("force_eager"):  # core's own would compile C++
+        y = fused_bias_swiglu.bias_swiglu_impl(x, None, fp8_input_store=True)
+    torch.testing.assert_close(y, F.silu(x[:, :4]) * x[:, 4:])
+    assert ops.launch_counts.total() == before
 
 
 def check_dropout_add():
@@ -151,6 +159,7 @@ parallel_state.initialize_model_parallel()
 check_mlp(F.gelu, gated=False)
 check_mlp(F.gelu, gated=True)
 check_mlp(F.silu, gated=True)
+check_swiglu_with_an_option()
 check_dropout_add()
 check_clipping()
 check_losses()
