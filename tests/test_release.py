@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 
 import pytest
-from distributed import launching
 
 CHECKOUT = Path(__file__).parents[1]
 
@@ -46,14 +45,13 @@ print(json.dumps({
 
 
 def python(code, folder=CHECKOUT):
-    command = [sys.executable, "-c", code]
-    return launching.finish(launching.start(command, launching.environment(), folder))
+    command = [sys.executable, "-B", "-c", code]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=300)
 
 
 @pytest.fixture(scope="module")
 def on_import():
-    command = [sys.executable, "-B", "-c", OBSERVE]  # in a process that has imported nothing yet
-    result = subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True, timeout=300)
+    result = python(OBSERVE)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)
 

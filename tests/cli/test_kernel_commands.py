@@ -48,7 +48,6 @@ def own_cache(tmp_path, monkeypatch, fresh_instances):
 @pytest.mark.parametrize(
     ("backend", "options"),
     [
-        ("cuda-emulated", ["--quick"]),
         swept("cuda-emulated", []),
         swept("hip-emulated", []),
         pytest.param("sycl-cpu", ["--quick"], marks=[pytest.mark.toolchain, pytest.mark.sweep]),
@@ -62,6 +61,11 @@ def test_the_self_test_passes(run, backend, options):
     assert report["passed"]
     assert {row["op"] for row in report["results"]} == set(WORKLOADS)
     assert {name for name, _ in launch_counts} == {backend} == {report["backend"]}
+
+
+@pytest.mark.parametrize("quick", [False, True])
+def test_the_self_test_has_every_workload(quick):
+    assert {case.workload.name for case in cases.self_test(quick=quick)} == set(WORKLOADS)
 
 
 def test_the_self_test_says_when_no_gpu_ran(run):

@@ -1,6 +1,7 @@
-"""Starts Python commands by forking a process that has imported torch, which saves seconds each.
+"""Starts Python commands by forking a process that has imported torch and this package.
 
-As a script this is that server. It must not import the package, which each command does anew.
+That saves seconds each. As a script this is that server. A test of importing the package must
+start its own process.
 """
 
 import atexit
@@ -19,7 +20,11 @@ import threading
 import time
 from pathlib import Path
 
-_PRELOADED = (  # what torch's optimizers and megatron-core would import
+ROOT = Path(__file__).resolve().parents[2]
+_PRELOADED = (
+    "megatron_kernels.cli.run",
+    "megatron_kernels.cli.verify",
+    # What torch's optimizers and megatron-core would import.
     "torch._dynamo.repro.after_dynamo",
     "torch._inductor.compile_fx",
     "torch.distributed._tensor",
@@ -35,7 +40,8 @@ def can_start(command, env):
 
     is_python = command[0] == sys.executable and command[1].endswith(("-m", "-c", ".py"))
     is_launcher = "torch.distributed.run" in command  # whose ranks read its environment in /proc
-    return is_python and not is_launcher and fixed(env) == fixed(_server()[1])
+    is_this_version = env.get("PYTHONPATH", "").split(os.pathsep)[0] == str(ROOT)
+    return is_python and is_this_version and not is_launcher and fixed(env) == fixed(_server()[1])
 
 
 @functools.cache
@@ -43,7 +49,7 @@ def _server():
     env = {
         **os.environ,
         "OMP_NUM_THREADS": "1",
-        "PYTHONPATH": "",
+        "PYTHONPATH": str(ROOT),
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
     }
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

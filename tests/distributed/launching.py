@@ -12,7 +12,7 @@ from pathlib import Path
 import toolchains
 from distributed import fork_server
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = fork_server.ROOT
 _JOB_VARIABLES = (
     *("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "TORCHELASTIC_", "_MEGATRON_KERNELS_JOB"),
     *("PMI", "MPI_LOCAL", "OMPI_", "MV2_COMM_", "PALS_", "ALPS_", "JSM_", "FLUX_", "SLURM_"),

@@ -100,7 +100,8 @@ def preflight(fault, culprit, timeout):
             dist.broadcast = lambda tensor, src: (broadcast(tensor, src), tensor.zero_())
         return ["softmax is off by 3"] if fault == "miscomputes" else []
 
-    sys.exit(run_preflight(check_device, timeout=float(timeout), as_json=fault != "none"))
+    with mock.patch("megatron_kernels.cli.preflight._GRACE", 6):
+        sys.exit(run_preflight(check_device, timeout=float(timeout), as_json=fault != "none"))
 
 
 if __name__ == "__main__":

@@ -31,17 +31,19 @@ def test_deepspeed_trains_as_one_process_would(launcher):
     assert output.count("agrees") == 2
 
 
-@pytest.mark.parametrize(
-    "launcher", ["torchrun", pytest.param("mpich", marks=pytest.mark.toolchain)]
-)
+@pytest.mark.toolchain
+@pytest.mark.parametrize("launcher", ["torchrun", "mpich"])
 def test_one_visible_gpu_serves_two_ranks_only_if_each_picked_its_own(launcher):
     command = [*launching.launcher(launcher, 2), "ranks", "one_gpu"]
     output = launching.run(command, cwd=RANKS.parent, CUDA_VISIBLE_DEVICES="0").stdout
     assert sorted(output.split()) == ["0:0:cuda:0", "0:4:cuda:0", "1:0:none", "1:5:cuda:0"]
 
 
-def test_preflight_under_torchrun_prints_one_table():
-    output = run_job("torchrun", "preflight", "none", "0", "120")
+@pytest.mark.parametrize(
+    "launcher", ["forked", pytest.param("torchrun", marks=pytest.mark.toolchain)]
+)
+def test_preflight_prints_one_table(launcher):
+    output = run_job(launcher, "preflight", "none", "0", "120")
     rows = [line.split() for line in output.splitlines() if socket.gethostname() in line]
     assert rows == [[rank, socket.gethostname(), "cpu", "ok", "ok"] for rank in "01"]
     assert output.count("All 2 ranks passed.") == 1

@@ -21,7 +21,11 @@ def forget(folder):
     ("dialect", "arguments", "patch"),
     [
         (DS, ROPE, "rope-angles"),
-        (BS, f"{POSITIONS}=alibi --bf16 --deepspeed --seq-length=300", "fp32-positions"),
+        (
+            BS,
+            f"{POSITIONS}=alibi --bf16 --deepspeed --seq-length=300 --num-layers=1",
+            "fp32-positions",
+        ),
     ],
 )
 def test_the_function_follows_the_weights(tmp_path, dialect, arguments, patch):

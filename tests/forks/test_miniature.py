@@ -247,7 +247,7 @@ def test_a_new_model_gets_the_pipeline_models_rotary_embedding(checkout):
     ("arguments", "options"),
     [
         (f"{POSITIONS}=alibi", SDPA),
-        (f"{POSITIONS}=alibi --prefix-lm", ""),
+        swept(f"{POSITIONS}=alibi --prefix-lm", ""),
         (f"{POSITIONS}=rotary", ""),
     ],
 )

@@ -22,6 +22,8 @@ from megatron_kernels.runtime import kernel
 # The kernel is given a wrong epsilon, on the last rank only. The formula is not.
 PLANTED = """
 import os, runpy
+from megatron_kernels.distributed import failures
+failures._PATIENCE = 3
 from megatron_kernels.ops.norm import NormForward
 launch = NormForward.launch
 if os.environ["RANK"] == "1":

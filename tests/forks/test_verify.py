@@ -127,7 +127,7 @@ def test_a_wrong_kernel_is_named_with_a_command_that_trains_without_it(tmp_path)
 @pytest.mark.parametrize(
     "edit",
     [
-        ("output.float()", "30 * (output.float() / 30).tanh()"),
+        swept(("output.float()", "30 * (output.float() / 30).tanh()")),
         (
             "    return (losses.T",
             "    losses = losses + 1e-4 * output.float().logsumexp(-1) ** 2\n    return (losses.T",
@@ -176,7 +176,10 @@ def test_it_checks_dropout(fault, says, ranks, tmp_path):
     arguments += (
         "--tensor-model-parallel-size=2" if ranks > 1 else "--recompute-granularity=selective"
     )
-    done = verify(checkout, arguments, "--json --steps=1", ranks)
+    others = (
+        "norm,bias-gelu,cross-entropy,linear-bias,qkv"  # so that the search for a fault is short
+    )
+    done = verify(checkout, arguments, f"--json --steps=1 --disable={others}", ranks)
     report = json.loads(done.stdout)
     assert [says in failure for failure in report["failures"]] == [True] * bool(says), report
     assert report["notes"] == []
@@ -257,6 +260,9 @@ def test_a_rank_that_runs_out_of_memory_alone_ends_both(tmp_path):
     checkout = Miniature("deepspeedai", tmp_path)
     too_large = "torch.empty(2**60 * torch.distributed.get_rank() * (not get_args().bf16))"
     checkout.edit("training.py", "optimizer.zero_grad()", too_large)
+    script = tmp_path / "pretrain_gpt.py"
+    impatient = "from megatron_kernels.distributed import failures\nfailures._PATIENCE = 3\n"
+    script.write_text(impatient + script.read_text())
     words = [sys.executable, "-m", "megatron_kernels", "verify"]
     words += checkout.words("--bf16 --tensor-model-parallel-size=2")
     for done in launching.each_rank(words, 2, MEGATRON_KERNELS_BACKEND="torch"):

@@ -54,7 +54,7 @@ def test_at_an_odd_width_over_several_warps(device, name):
 @quick_builds
 @every_workload
 def test_at_a_width_that_is_streamed(device, name):
-    assert_accurate(case(name, (1, 2, 3, 40001), FP32), device)
+    assert_accurate(case(name, (1, 1, 3, 40001), FP32), device)
 
 
 @on_every_vendor

@@ -1,5 +1,6 @@
 """Random calls, half of them spoiled, give the formula's answer or the same clear error."""
 
+import copy
 import math
 import random
 import sys
@@ -150,7 +151,7 @@ def test_fuzzed_calls_agree_with_the_formula(device, fuzz_seed):
             arguments[spoiled] = spoil(arguments[spoiled], rng)
         about = f"call {number}, {op.__name__} with {spoiled} spoiled: {arguments}"
 
-        actual = outcome(op, arguments)
+        actual = outcome(op, copy.deepcopy(arguments))  # since it may overwrite the logits
         with mk.use_backend("torch"):
             expected = outcome(op, arguments)
         if isinstance(expected, Exception) or isinstance(actual, Exception):

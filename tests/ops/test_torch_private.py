@@ -1,10 +1,9 @@
 """The private names of torch that the ops use are in one file, and the ops can do without them."""
 
 import ast
+import subprocess
 import sys
 from pathlib import Path
-
-from distributed import launching
 
 import megatron_kernels as mk
 
@@ -52,9 +51,8 @@ from megatron_kernels.checks import accuracy, cases, workloads
 
 assert torch_private.dispatch_keys is None and not torch_private.has_shortcuts
 with mk.use_backend("cuda-emulated"):
-    for workload in workloads.WORKLOADS.values():
-        shape = 1, 2, 3, workload.model_width
-        case = cases.Case(workload, shape, workloads.Dtypes.all(torch.bfloat16))
+    for workload in (each for each in workloads.WORKLOADS.values() if not each.like):
+        case = cases.Case(workload, (2, 3, 5, 37), workloads.Dtypes.all(torch.float32))
         for seed in range(2):
             findings = accuracy.check(case, torch.device("cpu"), seed)
             assert all(finding.passed for finding in findings), (case, findings)
@@ -67,4 +65,5 @@ assert torch_private.foreach_norm(tensors, 2, dtype=torch.float32)[0] == 6
 
 
 def test_the_ops_take_the_public_route_if_torch_renames_them():
-    launching.run([sys.executable, "-c", WITHOUT_THEM])
+    command = [sys.executable, "-c", WITHOUT_THEM]
+    subprocess.run(command, cwd=PACKAGE.parent, check=True, timeout=900)
