@@ -19,7 +19,7 @@ from megatron_kernels import backends
 from megatron_kernels.backends import tuning
 from megatron_kernels.bench import peers, sizes
 from megatron_kernels.checks import accuracy, cases
-from megatron_kernels.checks.workloads import WORKLOADS, Dtypes
+from megatron_kernels.checks.workloads import OPS, WORKLOADS, Dtypes
 from megatron_kernels.cli.main import main
 from megatron_kernels.ops import launch_counts
 from megatron_kernels.runtime import kernel, prebuild
@@ -209,16 +209,19 @@ def test_build_needs_no_gpu_and_infers_the_vendor(run, toolchain, arch):
     assert [Path(path).read_bytes()[:4] for path in target["libraries"]] == [b"\x7fELF"] * 8
 
 
-def test_bench_reports_every_op_both_ways_and_plots(run, tmp_path):
+@pytest.mark.parametrize(
+    "ops", ["swiglu,rotary,permute,linear_cross_entropy", swept(",".join(OPS))]
+)
+def test_bench_reports_each_op_both_ways_and_plots(run, tmp_path, ops):
     plot = tmp_path / "bench.png"
-    options = ["--width", 2048, "--mib", 0.01, "--peers", "eager", "--plot", plot]
+    options = ["--ops", ops, "--width", 2048, "--mib", 0.01, "--peers", "eager", "--plot", plot]
     report = run("bench", *EMULATED, *options, "--json")
     timed = {
         (r["op"], r["implementation"], r["direction"])
         for r in report["results"]
         if r["microseconds"]
     }
-    assert len(timed) == len(WORKLOADS) * 2 * 2
+    assert len(timed) == sum(each.op in ops.split(",") for each in WORKLOADS.values()) * 2 * 2
     assert not report["on_gpu"]
     assert plot.read_bytes().startswith(b"\x89PNG")
 

@@ -17,6 +17,8 @@ UNFUSED = "--no-masked-softmax-fusion"  # with it, the fork obeys an edit to its
 def assert_same_steps(ours, theirs):
     """Compares two records of meddling.py."""
     ours, theirs = (torch.load(path, weights_only=False) for path in (ours, theirs))
+    tried = [chosen[0] for chosen, *_ in ours if chosen]
+    assert len(set(tried)) < len(tried), "it needs more steps to try every attachment"
     wrong = []
     for (chosen, results, launches), (same, truths, none) in zip(ours, theirs, strict=True):
         assert chosen == same and launches > 0 == none
@@ -42,7 +44,7 @@ def assert_same_steps(ours, theirs):
 )
 def test_hooks_wrappers_and_adapters_act(dialect, arguments, options, tmp_path):
     mini = Miniature(dialect, tmp_path)
-    arguments += " --lr=0 --train-iters=260 --num-layers=1 --seq-length=8"
+    arguments += " --lr=0 --train-iters=180 --num-layers=1 --seq-length=8"
 
     def train(name, arguments, options):
         script = {"script": "meddling.py", "MEDDLED_SCRIPT": tmp_path / "pretrain_gpt.py"}

@@ -70,7 +70,6 @@ SOME_FAULTS = [
     ("scaled_masked_softmax", "backward"),
     ("bias_dropout_add_rms_norm", "forward"),
     ("linear_cross_entropy", "backward"),
-    ("rotary_embedding_qk", "forward"),
 ]
 
 

@@ -12,6 +12,7 @@ from op_checks import (
     case,
     on_64_lanes,
     quick_builds,
+    swept,
 )
 
 import megatron_kernels as mk
@@ -58,7 +59,7 @@ def test_the_diagonal_crosses_every_warp(device, name, size):
 @on_64_lanes
 @quick_builds
 @pytest.mark.parametrize("name", ["causal_softmax", "causal_softmax_dropout"])
-@pytest.mark.parametrize("keys", [504, 1016])
+@pytest.mark.parametrize("keys", [504, swept(1016)])
 def test_rows_that_share_a_warp_end_in_different_vectors(device, name, keys):
     assert_accurate(case(name, (1, 2, keys - 1, keys), BF16), device)
 
