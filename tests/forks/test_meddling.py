@@ -44,7 +44,8 @@ def assert_same_steps(ours, theirs):
 )
 def test_hooks_wrappers_and_adapters_act(dialect, arguments, options, tmp_path):
     mini = Miniature(dialect, tmp_path)
-    arguments += " --lr=0 --train-iters=180 --num-layers=1 --seq-length=8"
+    steps = 260 if dialect == DS else 180  # its layer has more modules
+    arguments += f" --lr=0 --train-iters={steps} --num-layers=1 --seq-length=8"
 
     def train(name, arguments, options):
         script = {"script": "meddling.py", "MEDDLED_SCRIPT": tmp_path / "pretrain_gpt.py"}
