@@ -19,6 +19,12 @@ on_every_vendor = pytest.mark.also_on("hip-emulated", "sycl-cpu")
 
 # Sweeps over layouts and torch's machinery leave out a workload that is like another.
 DISTINCT = [name for name, workload in WORKLOADS.items() if not workload.like]
+# The slowest tests leave out these too, since other workloads have every option that they have.
+_SIMPLER = {
+    *("causal_softmax", "masked_softmax", "plain_softmax", "causal_softmax_dropout"),
+    *("layer_norm_from_output", "rms_norm", "bias_dropout_add_layer_norm_from_output"),
+}
+FULLEST = [name for name in DISTINCT if name not in _SIMPLER]
 
 
 def swept(*values):

@@ -11,6 +11,7 @@ from op_checks import (
     DISTINCT,
     FP16,
     FP32,
+    FULLEST,
     assert_accurate,
     case,
     on_64_lanes,
@@ -30,12 +31,12 @@ every_workload = pytest.mark.parametrize("name", DISTINCT)
 
 
 @on_every_vendor
-@every_workload
+@pytest.mark.parametrize("name", FULLEST)
 def test_at_a_model_width(device, name):
     assert_accurate(case(name, (2, 2, 9, WORKLOADS[name].model_width), BF16), device)
 
 
-@pytest.mark.parametrize("name", [name for name in WORKLOADS if name not in DISTINCT])
+@pytest.mark.parametrize("name", [name for name in WORKLOADS if name not in FULLEST])
 def test_the_variants_of_an_op(device, name):
     test_at_a_model_width(device, name)
 

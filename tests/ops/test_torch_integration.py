@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch._dynamo.testing
-from op_checks import BF16, DISTINCT, FP32, case, one_kernel_backend, swept
+from op_checks import BF16, DISTINCT, FP32, FULLEST, case, one_kernel_backend, swept
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -19,12 +19,7 @@ from megatron_kernels.checks.cases import trainable
 from megatron_kernels.checks.workloads import WORKLOADS
 
 every_workload = pytest.mark.parametrize("name", DISTINCT)
-# Tracing is slow, and other workloads have every option that these have.
-TRACED_ALIKE = {
-    *("causal_softmax", "masked_softmax", "plain_softmax", "causal_softmax_dropout"),
-    *("layer_norm_from_output", "rms_norm", "bias_dropout_add_layer_norm_from_output"),
-}
-every_op = pytest.mark.parametrize("name", [swept(n) if n in TRACED_ALIKE else n for n in DISTINCT])
+every_op = pytest.mark.parametrize("name", [n if n in FULLEST else swept(n) for n in DISTINCT])
 CPU = torch.device("cpu")
 
 
